@@ -58,8 +58,9 @@ def frame_words(function: Function, plan: Plan) -> int:
     return 1 + size_count(function, plan) + len(_carried(plan))
 
 
-def source(function: Function, specialisation: Specialisation, plan: Plan) -> str:
-    measure = _Measure(function, specialisation, plan)
+def source(function: Function, specialisation: Specialisation, plan: Plan, *, exact: bool = True) -> str:
+    """Unless `exact`, it also accepts the calls that the plan is right for but that have a class of their own."""
+    measure = _Measure(function, specialisation, plan, exact)
     measure.write()
     return "\n".join([
         *dict.fromkeys(measure.declarations),
@@ -83,9 +84,13 @@ def _address(code: Writer, tensors: str, position: int) -> Word:
     return code.load(tensors, at + _DATA).binary("add", code.load(tensors, at + _OFFSET))
 
 
+def _is_multiple(size: Word, divisor: int) -> Value:
+    return size.binary("srem", divisor) == 0
+
+
 class _Measure:
-    def __init__(self, function: Function, specialisation: Specialisation, plan: Plan) -> None:
-        self.function, self.specialisation, self.plan = function, specialisation, plan
+    def __init__(self, function: Function, specialisation: Specialisation, plan: Plan, exact: bool) -> None:
+        self.function, self.specialisation, self.plan, self.exact = function, specialisation, plan, exact
         self.gpu = plan.target.is_gpu
         self.code = Writer()
         self.declarations = list(words.DECLARATIONS)
@@ -104,7 +109,7 @@ class _Measure:
         code.require([*[size >= 0 for shape in outputs for size in shape], *[n <= MAX_SIZE for n in rooms]], UNFIT)
         placements = [self.read_layout(position, shape) for position, shape in enumerate(shapes)]
         small = specialise.has_small_offsets(placements, rooms[len(shapes) :])
-        code.require([small if self.specialisation.small_offsets else negated(small)], UNFIT)
+        code.require([small if self.specialisation.small_offsets else not self.exact or negated(small)], UNFIT)
         if any(buffer.role == "mutated" for buffer in function.inputs):
             code.require([(Word(code, "%separate") >= 1) | self.are_apart(placements)], UNFIT)
 
@@ -151,9 +156,10 @@ class _Measure:
             divisor = specialise.size_divisor(self.function, var, size, self.gpu)
             own = self.function.batch[self.function.mapped :]
             constant = var in own and size == 1  # such an axis has a function of its own
-            code.require(
-                [size >= wanted.least, size <= wanted.most, divisor == wanted.divisor, negated(constant)], UNFIT
+            fits = (
+                [divisor == wanted.divisor, negated(constant)] if self.exact else [_is_multiple(size, wanted.divisor)]
             )
+            code.require([size >= wanted.least, size <= wanted.most, *fits], UNFIT)
         return shapes
 
     def read_layout(self, position: int, shape: Sequence[Word]) -> Placement:
@@ -164,7 +170,12 @@ class _Measure:
         found = specialise.placement(self.function.inputs[position], address, shape, strides, self.gpu)
         same = [kind == specialise.STRIDES.index(name) for kind, name in zip(found.kinds, wanted.strides, strict=True)]
         has_memory = found.empty | negated(address == 0)
-        code.require([*same, found.alignment == wanted.alignment, found.divisor == wanted.divisor, has_memory], UNFIT)
+        if self.exact:
+            same += [found.alignment == wanted.alignment, found.divisor == wanted.divisor]
+        else:
+            same = [is_same for is_same, name in zip(same, wanted.strides, strict=True) if name != "free"]
+            same += [found.alignment >= wanted.alignment, found.divisor >= wanted.divisor]
+        code.require([*same, has_memory], UNFIT)
         return found
 
     def are_apart(self, placements: Sequence[Placement]) -> Value:
