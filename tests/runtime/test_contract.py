@@ -698,8 +698,9 @@ def test_the_disk_is_a_device(tmp_path):
     assert contents(rt.disk().open(tmp_path / "b")) == [1, 2]
 
 
-def test_a_short_read_is_no_loss(rig, tmp_path):
-    file, buffer = rt.disk().create(tmp_path / "file", 8), rig.filled([1, 2])
+@pytest.mark.parametrize("size", [8, 3 * MIB])  # several threads read the second
+def test_a_short_read_is_no_loss(rig, tmp_path, size):
+    file, buffer = rt.disk().create(tmp_path / "file", size), rt.Buffer(rig.device, size)
     os.truncate(tmp_path / "file", 4)
     with pytest.raises(OSError, match="file"):
         rt.copy(file, buffer)

@@ -231,7 +231,9 @@ def worker_for(src: Buffer, dst: Buffer, preferred: Device | None = None) -> Dev
     """A device that can copy between the two without staging."""
     for device in (preferred, dst.device, src.device, host()):
         if device and can_address(device, src, True) and can_address(device, dst, True):
-            return device
+            # A GPU's driver would do it on the calling thread, after waiting for the whole queue.
+            passes_by = not device.driver.host_addressable and "device" not in (src.memory, dst.memory)
+            return None if passes_by and device._queues else device
     return None
 
 
@@ -263,7 +265,8 @@ def _place(buffer: Buffer) -> str:
 
 
 def _stage(src: Buffer, dst: Buffer, waits: Sequence[Stamp]) -> list[Stamp]:
-    """Copies through pinned chunks. Each is filled before the one ahead is emptied, so that both ends keep busy."""
+    """Copies through chunks. Each is filled before the one ahead is emptied, so that both ends keep busy."""
+    memory: Memory = "pinned" if "device" in (src.memory, dst.memory) else "device"
     device = (dst if src._block.heap.host_addressable or src.device.kind == "disk" else src).device
     step = min(max(src.nbytes // 8, _LEAST_CHUNK), _MOST_CHUNK)
     ends: dict[Any, int] = {}
@@ -279,7 +282,7 @@ def _stage(src: Buffer, dst: Buffer, waits: Sequence[Stamp]) -> list[Stamp]:
             while len(device._staged) > _CHUNKS_IN_FLIGHT:
                 wait_out(*device._staged.popleft())
         size = min(step, src.nbytes - offset)
-        ahead.append((Buffer(device, size, "pinned"), dst.view(offset, size)))
+        ahead.append((Buffer(device, size, memory), dst.view(offset, size)))
         hop(src.view(offset, size), ahead[-1][0], waits)
         while len(ahead) > (offset + size < src.nbytes):
             ends.update(hop(*ahead.pop(0), ()))

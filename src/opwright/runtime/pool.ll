@@ -24,7 +24,8 @@
 
 declare i64 @syscall(i64, ...)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare ptr @memcpy(ptr, ptr, i64)
+declare i64 @memcpy(i64, i64, i64)
+declare i64 @pread(i32, i64, i64, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 
@@ -110,7 +111,10 @@ fill:
   br i1 %more, label %fill, label %start
 start:
   %openmp = load atomic ptr, ptr @GOMP_parallel acquire, align 8
-  %alone = icmp eq ptr %openmp, null
+  %no_team = icmp eq ptr %openmp, null
+  ; OpenMP waits for every thread of its team, so one busy core would cost each chunk of a copy a time slice.
+  %copies = icmp eq ptr %kernel, @copy
+  %alone = or i1 %no_team, %copies
   br i1 %alone, label %own, label %shared
 own:
   call void @start_workers(i64 %threads)
@@ -264,19 +268,32 @@ done:
   ret void
 }
 
+; The arguments are a destination, a source, a size and a descriptor. Unless that is negative, the source is an offset
+; in its file, and a read that falls short sets the fifth word.
 define void @copy(ptr %args, i64 %group, i64 %groups) nounwind {
-  %words = load { ptr, ptr, i64 }, ptr %args
-  %to = extractvalue { ptr, ptr, i64 } %words, 0
-  %from = extractvalue { ptr, ptr, i64 } %words, 1
-  %size = extractvalue { ptr, ptr, i64 } %words, 2
+  %words = load [4 x i64], ptr %args
+  %to = extractvalue [4 x i64] %words, 0
+  %from = extractvalue [4 x i64] %words, 1
+  %size = extractvalue [4 x i64] %words, 2
+  %file = extractvalue [4 x i64] %words, 3
   %even = udiv i64 %size, %groups
   %padded = add i64 %even, 64
   %share = and i64 %padded, -64
   %start = mul i64 %share, %group
   %left = sub i64 %size, %start
   %bytes = call i64 @llvm.smin.i64(i64 %share, i64 %left)
-  %to.part = getelementptr i8, ptr %to, i64 %start
-  %from.part = getelementptr i8, ptr %from, i64 %start
-  call ptr @memcpy(ptr %to.part, ptr %from.part, i64 %bytes)
+  %to.part = add i64 %to, %start
+  %from.part = add i64 %from, %start
+  %in_memory = icmp slt i64 %file, 0
+  br i1 %in_memory, label %move, label %read
+move:
+  call i64 @memcpy(i64 %to.part, i64 %from.part, i64 %bytes)
+  ret void
+read:
+  %descriptor = trunc i64 %file to i32
+  %got = call i64 @pread(i32 %descriptor, i64 %to.part, i64 %bytes, i64 %from.part)
+  %missing = xor i64 %got, %bytes
+  %short = getelementptr i64, ptr %args, i64 4
+  atomicrmw or ptr %short, i64 %missing monotonic
   ret void
 }

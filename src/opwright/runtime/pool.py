@@ -7,20 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import string
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from opwright.runtime import jit, llvm
 
 MAX_THREADS = 1024
+SHARED_COPY_BYTES = 2**20  # from here on, a copy is worth several threads
 
 _PLATFORMS = {
     "x86_64": {"futex": "202", "pause": "@llvm.x86.sse2.pause()", "declare": "@llvm.x86.sse2.pause()"},
     "aarch64": {"futex": "98", "pause": "@llvm.aarch64.isb(i32 15)", "declare": "@llvm.aarch64.isb(i32)"},
 }
+_SHARE_BYTES = SHARED_COPY_BYTES // 4
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat
 
 _library: jit.Library | None = None
@@ -41,9 +45,19 @@ def thread_count_address() -> int:
     return _native()["thread_count"]
 
 
-def copy_address() -> int:
-    """A kernel that copies, whose arguments are a destination, a source and a size."""
-    return _native()["copy"]
+@functools.cache
+def parallel() -> Callable[[int, object, int], None]:
+    """The function at `parallel_address`, which lets go of the GIL."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(parallel_address())
+
+
+def copy(destination: int, source: int, nbytes: int, descriptor: int = -1) -> bool:
+    """Copies memory on several threads, or from the offset `source` of a file. Returns whether all of it came."""
+    # One thread is slower than a GPU's link, and half of them use up the memory's bandwidth.
+    groups = min(nbytes // _SHARE_BYTES, thread_count() // 2) or 1
+    args = (ctypes.c_int64 * 5)(destination, source, nbytes, descriptor, 0)
+    parallel()(_native()["copy"], args, groups)
+    return not args[4]
 
 
 def thread_count() -> int:

@@ -225,6 +225,7 @@ int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
 }
 
 // Copies. As in CUDA, a pageable source is read before the call returns, and a pageable destination is waited for.
+// So is any copy within the host's memory.
 
 int cuMemcpyAsync(u64 to, u64 from, size_t size, Stream *stream) {
     ON(stream);
@@ -233,7 +234,7 @@ int cuMemcpyAsync(u64 to, u64 from, size_t size, Stream *stream) {
     REQUIRE(!stream->capture || !(pageable(to) || pageable(from)), UNSUPPORTED);
     void *staged = pageable(from) ? memcpy(malloc(size), (void *)from, size) : NULL;
     enqueue(stream, (Work){COPY, 0, to, from, size, staged, 2 * on_host(to) + on_host(from)});
-    return pageable(to) ? finish(stream) : 0;
+    return pageable(to) || (!stream->capture && on_host(to) && on_host(from)) ? finish(stream) : 0;
 }
 
 // Modules and launches. Only the entries' names and parameters are read from PTX.

@@ -7,6 +7,7 @@ import errno
 import os
 import weakref
 
+from opwright.runtime import pool
 from opwright.runtime.drivers.base import Driver, Memory, Properties
 
 _IS_FILE, _OFFSET_BITS = 2**63, 43
@@ -39,6 +40,10 @@ class DiskDriver(Driver):
     def copy(self, queue: int, source: int, destination: int, nbytes: int) -> None:
         for done in range(0, nbytes, _STEP_BYTES):
             size = min(_STEP_BYTES, nbytes - done)
+            if destination < _IS_FILE and size >= pool.SHARED_COPY_BYTES:
+                descriptor, offset = _locate(source + done)
+                if pool.copy(destination + done, offset, size, descriptor):
+                    continue  # or else reading it again finds the error
             if source >= _IS_FILE and destination >= _IS_FILE:
                 data = memoryview(bytearray(size))
             else:
@@ -49,8 +54,13 @@ class DiskDriver(Driver):
                 _move(destination + done, data, writing=True)
 
 
+def _locate(address: int) -> tuple[int, int]:
+    """A descriptor and an offset."""
+    return divmod(address - _IS_FILE, 1 << _OFFSET_BITS)
+
+
 def _move(address: int, data: memoryview, writing: bool) -> None:
-    descriptor, offset = divmod(address - _IS_FILE, 2**_OFFSET_BITS)
+    descriptor, offset = _locate(address)
     while data:
         try:
             moved = (os.pwritev if writing else os.preadv)(descriptor, [data], offset)

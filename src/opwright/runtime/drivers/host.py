@@ -26,9 +26,7 @@ from opwright.runtime.drivers.base import Command, Driver, Memory, Properties, i
 
 _ALIGNMENT = 64
 _MANY_COMMANDS = 4
-_Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 _copy_with_gil = ctypes.PYFUNCTYPE(None, *[ctypes.c_size_t] * 3)(jit.address_of(ctypes.memmove))
-_SHARE_BYTES = 2**18  # the least for a thread to copy. Short copies keep the GIL, which is slow to get back.
 
 
 class HostDriver(Driver):
@@ -49,11 +47,10 @@ class HostDriver(Driver):
         return address + -address % _ALIGNMENT, owner
 
     def copy(self, queue: int, source: int, destination: int, nbytes: int) -> None:
-        if nbytes < 4 * _SHARE_BYTES:
+        if nbytes < pool.SHARED_COPY_BYTES:  # it keeps the GIL, which is slow to get back
             _copy_with_gil(destination, source, nbytes)
-        else:  # one thread is slower than a GPU's link, and half of them use up the memory's bandwidth
-            groups = min(nbytes // _SHARE_BYTES, pool.thread_count() // 2) or 1
-            _parallel()(pool.copy_address(), struct.pack("3Q", destination, source, nbytes), groups)
+        else:
+            pool.copy(destination, source, nbytes)
 
     def load(self, binary: bytes) -> jit.Library:
         return jit.Library(binary)
@@ -72,13 +69,13 @@ class HostDriver(Driver):
     def launch(
         self, queue: int, function: int, groups: int, threads: int, shared_bytes: int, args: Sequence[int]
     ) -> None:
-        _parallel()(function, struct.pack(f"{len(args)}Q", *args), groups)
+        pool.parallel()(function, struct.pack(f"{len(args)}Q", *args), groups)
 
     def prepare(self, commands: Sequence[Command], words: Sequence[int]) -> Callable[..., None]:
         """Gathers all the arguments at once, as Python is slow in the caches that each kernel has just filled."""
         if len(commands) < _MANY_COMMANDS or type(self).launch is not HostDriver.launch:
             return super().prepare(commands, words)
-        initial, parallel = np.array(words, np.uint64), _parallel()
+        initial, parallel = np.array(words, np.uint64), pool.parallel()
         positions = np.array([at for command in commands for at in command.operands[3:]], np.intp)
         starts = itertools.accumulate((8 * len(command.operands[3:]) for command in commands), initial=0)
         steps = [(each, each.kind == "launch", start) for each, start in zip(commands, starts, strict=False)]
@@ -96,8 +93,3 @@ class HostDriver(Driver):
             self.signal(0, ticket)
 
         return run
-
-
-@functools.cache
-def _parallel() -> ctypes._CFunctionType:
-    return _Parallel(pool.parallel_address())
