@@ -38,6 +38,7 @@ from opwright.schedule.rows import with_cached_rows
 from opwright.schedule.storage import Storage
 
 GPU_GRAIN = 1024  # instructions per thread, from which more launches are cheaper than fewer threads
+GPU_TRIPS = 16  # per thread, below which a loop has too little left to share out
 JOBS_PER_THREAD = 16  # lets the pool even out items of unequal cost
 PRIVATE_BYTES = {True: 16 << 10, False: 1 << 20}  # of a team's own accumulator, on a GPU and on a CPU
 SCRATCH_BYTES = {True: 256 << 20, False: 64 << 20}  # past which fewer teams run
@@ -66,8 +67,9 @@ class Scheduler:
         wanted = self.target.units * (THREADS_PER_UNIT // 2 if self.on_gpu else 2)
         grain = GPU_GRAIN if self.on_gpu else CPU_GRAIN
         if may_split and threads < wanted and work / threads > grain and self.target.units > 1:
-            least = grain * max(threads / nest.items, 1) / (2 if self.on_gpu else 1)
-            distributor = Distributor(nest, self.known, 16 * wanted // threads, least)
+            per_item = max(threads / nest.items, 1)
+            least = (grain * per_item / 2, GPU_TRIPS * per_item) if self.on_gpu else (grain * per_item, 0)
+            distributor = Distributor(nest, self.known, 16 * wanted // threads, *least)
             if any(map(distributor.is_large, nest.body.stmts)):
                 for part, splits in distributor.nests():
                     self.add(part, splits)

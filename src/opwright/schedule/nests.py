@@ -74,11 +74,13 @@ def _merged(nest: Nest) -> Nest:
 class Distributor:
     """Gives each large parallel statement of a nest's body a nest of its own, with `scratch` for what passes between.
 
-    It aims at `factor` times as many items, and leaves statements cheaper than `least_work` together.
+    It aims at `factor` times as many items, and leaves statements cheaper than `least_work` together. So it does with
+    innermost loops of fewer than `least_trips`.
     """
 
-    def __init__(self, nest: Nest, known: frozenset[Var], factor: int, least_work: float) -> None:
-        self.nest, self.known, self.factor, self.least_work = nest, known, factor, least_work
+    def __init__(self, nest: Nest, known: frozenset[Var], factor: int, least_work: float, least_trips: float) -> None:
+        self.nest, self.known, self.factor = nest, known, factor
+        self.least_work, self.least_trips = least_work, least_trips
         self.scratch: list[Flat] = []
         self.item: Expr = ZERO
         for index, count in zip(nest.grid, nest.counts, strict=True):
@@ -94,6 +96,8 @@ class Distributor:
         if isinstance(stmt, If):
             return any(self.is_large(inner) for block in stmt.blocks for inner in block.stmts)
         if not isinstance(stmt, Parallel | Scan) or stmt.index in self.merges or (bound := self.bound(stmt)) is None:
+            return False
+        if estimate(bound) < self.least_trips and not any(isinstance(each, Counted) for each in stmt.body.walk()):
             return False
         return estimate(bound) * cost(Block(stmt.body.stmts, (*stmt.body.yields, *stmt.exprs))) >= self.least_work
 

@@ -73,7 +73,13 @@ def tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     return items[0] if not half else combine(tree(combine, items[:half]), tree(combine, items[half:]))
 
 
+def _term(gap: Expr) -> Expr:
+    """A GPU's own exponential will do: its error grows with the gap, but stays below that of the sum's additions."""
+    return apply("fast_exp2", gap * math.log2(math.e)) if gap.dtype is float32 else apply("exp", gap)
+
+
 def merge_many(reducers: Sequence[str], total: State, parts: Sequence[State]) -> list[Expr]:
+    """Only a GPU merges several parts at once."""
     merged = list(functools.reduce(functools.partial(merge, reducers), parts, total))
     for at, name in enumerate(reducers):
         if name == "peak" and len(parts) > 2:  # the maximum first, so that each part costs one exponential and no test
@@ -81,7 +87,7 @@ def merge_many(reducers: Sequence[str], total: State, parts: Sequence[State]) ->
             shift = select(peak > -math.inf, peak, 0)
             weight: Expr = const(-0.0, peak.dtype)
             for part in (total, *parts):
-                weight = fma(part[at + 1], apply("exp", part[at] - shift), weight)
+                weight = fma(part[at + 1], _term(part[at] - shift), weight)
             merged[at : at + 2] = peak, select(peak < math.inf, weight, 1)
     return merged
 
