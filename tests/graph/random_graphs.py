@@ -23,7 +23,7 @@ NAMES = ("a", "b")
 
 @ow.extern("... d -> ... d")
 def flipped(x):
-    return x[..., ::-1]
+    return x.flip(-1) if hasattr(x, "flip") else x[..., ::-1]  # on a GPU it may get a PyTorch tensor
 
 
 @ow.op("... d -> ... d, ...")

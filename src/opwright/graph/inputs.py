@@ -39,42 +39,33 @@ class Inputs:
         self.Words = ctypes.c_char * (8 * (3 * len(self.ranks) + 2 * sum(self.ranks)))
         self.unpack = struct.Struct(f"{len(self.ranks)}Q").unpack_from
         self.bindings: dict[Hashable, Binding] = {}
-        self.recent: dict[Hashable, tuple[Binding, tuple[int, ...], Sequence[Tensor]]] = {}
+        self.recent: dict[Hashable, tuple[Sequence[Tensor], Binding]] = {}
 
-    def bind(self, given: tuple[Any, ...]) -> tuple[Host, Sequence[Tensor], Binding]:
-        """Also gives the kind of array that the results are to be."""
+    def bind(self, given: tuple[Any, ...]) -> tuple[Host, Sequence[Tensor], Binding, Sequence[int] | None]:
+        """Gives the kind of array that the results are to be, and last the inputs' addresses if they can be borrowed.
+
+        The tensors may then be stand-ins, which only have the right layouts.
+        """
         if len(given) != len(self.types):
             raise TypeError(f"{self.name} takes {len(self.types)} input(s) ({', '.join(self.names)}), not {len(given)}")
         if (types := set(map(type, given))) <= {Tensor}:
-            return arrays.TENSOR, given, self._binding(given)
+            return arrays.TENSOR, given, self._binding(given), None
         # A framework may pass hundreds of weights, whose descriptions are read natively and seldom change.
         kind, words = arrays.host_of(given[0]), self.Words()
+        borrows = self.lends and kind and kind is not arrays.TENSOR and types.issubset(kind.direct)
         try:
-            is_plain = self.lends and kind and types.issubset(kind.direct) and kind.is_plain(given)
-            is_read = is_plain and not _survey()(given, len(given), reader_of(kind), self.ranks, words)
+            is_plain = kind and borrows and kind.is_plain(given)
+            is_read = kind and is_plain and not _survey()(given, len(given), reader_of(kind), self.ranks, words)
         except (BufferError, RuntimeError, TypeError, ValueError):  # the long way has a better message
             is_read = False
         key, addresses = words.raw[8 * len(given) :], self.unpack(words)
-        if kind and is_read and (found := self._recalled(key, addresses)):
-            return kind, *found
+        if kind and is_read and (found := self.recent.get(key)) and _has_memory(addresses, found[0]):
+            return kind, *found, addresses
         kind, tensors = self._converted(given)
-        binding = self._binding(tensors)
-        if is_read and addresses == tuple([each._address for each in tensors]):
-            remember(self.recent, key, (binding, addresses, list(map(_moved, tensors, addresses))))
-        return kind, tensors, binding
-
-    def _recalled(self, key: Hashable, addresses: tuple[int, ...]) -> tuple[Sequence[Tensor], Binding] | None:
-        if (found := self.recent.get(key)) is None:
-            return None
-        binding, before, tensors = found
-        if addresses != before:
-            tensors = list(tensors)
-            for at in [at for at, address in enumerate(addresses) if address != before[at]]:
-                if not addresses[at]:
-                    return None
-                tensors[at] = _moved(tensors[at], addresses[at])
-            self.recent[key] = binding, addresses, tensors
-        return tensors, binding
+        binding, actual = self._binding(tensors), tuple([each._address for each in tensors])
+        if is_read and addresses == actual:
+            remember(self.recent, key, (list(map(_stand_in, tensors)), binding))
+        return kind, tensors, binding, actual if borrows else None
 
     def _binding(self, tensors: Sequence[Tensor]) -> Binding:
         key = tuple([(t._dtype, t._shape, t._strides, t._address & 15, t._buffer.device) for t in tensors])
@@ -118,9 +109,13 @@ class Inputs:
         return known
 
 
-def _moved(like: Tensor, address: int) -> Tensor:
+def _has_memory(addresses: Sequence[int], like: Sequence[Tensor]) -> bool:
+    return all(addresses) or all(address or 0 in each.shape for address, each in zip(addresses, like, strict=True))
+
+
+def _stand_in(like: Tensor) -> Tensor:
     """It does not keep the memory alive."""
-    return tensor._wrap(like.device, address, like.dtype, like.shape, like.strides, None, True)
+    return tensor._wrap(like.device, like._address, like.dtype, like.shape, like.strides, None, True)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from opwright.ir.plan import Target
 from opwright.package.kernels import Wanted
 from opwright.runtime.device import Device
 from opwright.runtime.parts import Use
-from opwright.runtime.submission import Part
+from opwright.runtime.submission import Borrowing, Part
 from opwright.runtime.tensor import Tensor
 
 ARENA = 0  # its slot. Those of the results follow, and then those of the inputs.
@@ -106,7 +106,10 @@ class Compiler:
 
 
 class Preparation:
-    """`results` are the edges that outlive the submission."""
+    """`results` are the edges that outlive the submission.
+
+    With `borrows`, their slots and those of the inputs are filled with the addresses of their first elements.
+    """
 
     def __init__(
         self,
@@ -115,8 +118,9 @@ class Preparation:
         inputs: Mapping[Edge, Tensor],
         results: Sequence[Edge],
         repeatable: bool,
+        borrows: bool,
     ) -> None:
-        self.compiler, self.known, self.runner = compiler, known, compiler.runner
+        self.compiler, self.known, self.runner, self.borrows = compiler, known, compiler.runner, borrows
         self.target = targets.target_of(compiler.device, compiler.choice)
         self.value = functools.cache(lambda size: sizes.evaluate(size, known))
         self.kernel = functools.cache(lambda fused, views: compiler.kernel(fused, views, self.target, repeatable))
@@ -126,7 +130,7 @@ class Preparation:
         self.homes = dict(self.results)  # and what they overwrite
         self.arrays: dict[Edge, Array] = {}
         for slot, (edge, tensor) in enumerate(inputs.items(), ARENA + 1 + len(results)):
-            self.arrays[edge] = _given(tensor, slot)
+            self.arrays[edge] = _given(tensor, slot, tensor._address if borrows else tensor._buffer.address)
 
     def prepared(
         self,
@@ -158,7 +162,9 @@ class Preparation:
             (label, sum(part.name != "check" for part in parts if not isinstance(part, rt.Copy)))
             for label, parts in made
         ]
-        submission = rt.Submission(self.runner, [part for _, parts in made for part in parts])
+        submission = (Borrowing if self.borrows else rt.Submission)(
+            self.runner, [part for _, parts in made for part in parts]
+        )
         results = [(each.dtype, each.layout, each.block.nbytes) for each in self.results.values()]
         return Prepared(submission, arena, results, launches)
 
@@ -180,7 +186,8 @@ class Preparation:
             path.append(edge)
             edge = edge.node.inputs[0]
         if edge not in self.arrays:
-            self.arrays[edge] = _given(edge.node.detail, edge.node.detail._buffer)
+            buffer = edge.node.detail._buffer
+            self.arrays[edge] = _given(edge.node.detail, buffer, buffer.address)
         array = self.arrays[edge]
         for view in reversed(path):
             while not (layout := layouts.viewed(array.layout, view.node, self.value)):
@@ -261,8 +268,7 @@ class Preparation:
         )
 
 
-def _given(tensor: Tensor, key: int | rt.Buffer) -> Array:
-    base = tensor._buffer.address
+def _given(tensor: Tensor, key: int | rt.Buffer, base: int) -> Array:
     return Array(
         Block(key, residue=base % 16), tensor._address - base, tensor.dtype, Layout(tensor.shape, tensor.strides)
     )

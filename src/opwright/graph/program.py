@@ -7,13 +7,12 @@ import functools
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from opwright.call import status
-from opwright.call.arrays import TENSOR as TENSOR_HOST
 from opwright.call.arrays import Host
 from opwright.call.route import remember
-from opwright.graph import outputs, rewriting, sizes
+from opwright.graph import rewriting, sizes
 from opwright.graph.grouping import Step, steps_of
 from opwright.graph.nodes import TENSOR, Edge, Node, Trace
 from opwright.graph.preparing import Compiler, Preparation, Prepared
@@ -21,6 +20,7 @@ from opwright.graph.sizes import Condition, Dim
 from opwright.package.kernels import Wanted
 from opwright.runtime import tensor
 from opwright.runtime.buffer import Buffer
+from opwright.runtime.drivers.cuda import CudaDriver
 from opwright.runtime.tensor import Tensor
 
 Item = TypeVar("Item")
@@ -66,16 +66,22 @@ class Program:
             needed.update(stage.inputs)
             stage.finished = list(needed - later) if stage.opaque else []
             _mark_spare(stage.steps, made.keys() - needed)
+        positions = {edge: at for at, edge in enumerate(self.inputs)}
+        self.read = [positions[each] for each in self.stages[0].inputs]
         self.fused = {s: compiler.fused(s) for stage in self.stages for s in stage.steps if s.kind == "fused"}
 
     def prepare(
-        self, stage: Stage, known: Mapping[str, int], arrays: Mapping[Edge, Tensor], repeatable: bool = False
+        self,
+        stage: Stage,
+        known: Mapping[str, int],
+        arrays: Mapping[Edge, Tensor],
+        repeatable: bool = False,
+        borrows: bool = False,
     ) -> Prepared:
         for condition, label in self.conditions.items():
             self._require(condition, label, known)
-        preparation = Preparation(
-            self.compiler, known, {each: arrays[each] for each in stage.inputs}, stage.results, repeatable
-        )
+        inputs = {each: arrays[each] for each in stage.inputs}
+        preparation = Preparation(self.compiler, known, inputs, stage.results, repeatable, borrows)
         return preparation.prepared(stage.steps, self.fused, functools.partial(_shown, name=self.trace.name))
 
     def kernels(self) -> list[Wanted]:
@@ -96,40 +102,62 @@ class Program:
     def run(self, kind: Host, inputs: Sequence[Tensor], known: Mapping[str, int], cache: Cache) -> list[Any]:
         """The outputs, as arrays of that kind. `cache` belongs to the inputs' layouts."""
         device, arrays, used = self.device, dict(zip(self.inputs, inputs, strict=True)), []
-        is_direct = len(self.stages) == 1 and kind is not TENSOR_HOST and bool(kind.direct)
-        theirs, repeatable, counts = {}, kind.wants_repeatable(), tuple[int, ...]()
+        repeatable, counts = kind.wants_repeatable(), tuple[int, ...]()
         for stage in self.stages:
             if (prepared := cache.get(key := (stage, counts, repeatable))) is None:
                 prepared = remember(cache, key, self.prepare(stage, known, arrays, repeatable))
             used.append(prepared)
-            buffers = []
             for edge, (dtype, (shape, strides, _), nbytes) in zip(stage.results, prepared.results, strict=True):
-                if is_direct:
-                    shape = shape if self.outputs[edge] == edge else _shape(self.outputs[edge], known)
-                    theirs[edge], memory = outputs.allocate(kind, device, dtype, shape, nbytes)
-                else:
-                    memory = Buffer(device, nbytes)
-                    arrays[edge] = tensor.over(memory, memory.address, dtype, shape, strides)
-                buffers.append(memory)
-            buffers += [arrays[each]._buffer for each in stage.inputs]
-            if is_direct and device.kind == "cuda":
-                with outputs.as_if_on_stream(kind, device):
-                    self._submit(prepared, buffers)
-            elif stage.steps:
-                self._submit(prepared, buffers)
+                memory = Buffer(device, nbytes)
+                arrays[edge] = tensor.over(memory, memory.address, dtype, shape, strides)
+            if stage.steps:
+                self._submit(prepared, [arrays[each]._buffer for each in stage.results + stage.inputs])
             if stage.opaque:
                 found = self._run_opaque(stage.opaque, known, arrays)
                 known, counts = {**known, **found}, (*counts, *found.values())
             for edge in stage.finished:
                 arrays.pop(edge, None)
-        self.latest = used
-        if device.kind == "cuda" and status.every_call_waits():
-            device.synchronize()
-        if is_direct:
-            return [theirs[each] for each in self.outputs]
+        self._finish(used)
         return [kind.from_tensor(_whole(each, known, arrays)) for each in self.trace.outputs]
 
-    def _submit(self, prepared: Prepared, buffers: list[Buffer]) -> None:
+    def run_borrowed(
+        self, kind: Host, like: Sequence[Tensor], known: Mapping[str, int], cache: Cache, addresses: Sequence[int]
+    ) -> list[Any]:
+        """The same for a single stage, on inputs of a library that are laid out `like` these.
+
+        The results come from that library's allocator, and the work takes its place on the current stream. So no use of
+        their memory has to be tracked, and the library needs no wait to reuse it.
+        """
+        device, (stage,) = self.device, self.stages
+        if (prepared := cache.get(repeatable := kind.wants_repeatable())) is None:
+            arrays = dict(zip(self.inputs, like, strict=True))
+            prepared = remember(cache, repeatable, self.prepare(stage, known, arrays, repeatable, borrows=True))
+        results, slots = {}, []
+        for edge, (dtype, (shape, strides, _), _) in zip(stage.results, prepared.results, strict=True):
+            if self.outputs[edge] != edge:
+                strides = tensor.contiguous_strides(shape := _shape(self.outputs[edge], known))
+            make, theirs = kind.allocator(device, dtype)
+            results[edge] = make(shape, strides, theirs)
+            slots.append(kind.view(results[edge]).address)
+        slots += map(addresses.__getitem__, self.read)
+        if device.kind == "cuda":
+            driver, stream = cast(CudaDriver, device.driver), kind.stream(device)()
+            device._ask(driver.take_over, stream)
+            try:
+                self._submit(prepared, slots)
+            finally:
+                device._ask(driver.hand_over, stream)
+        else:
+            self._submit(prepared, slots)
+        self._finish([prepared])
+        return [results[each] for each in self.outputs]
+
+    def _finish(self, used: list[Prepared]) -> None:
+        self.latest = used
+        if self.device.kind == "cuda" and status.every_call_waits():
+            self.device.synchronize()
+
+    def _submit(self, prepared: Prepared, slots: list[Any]) -> None:
         if self.device.kind == "cuda":
             # Runs that are in flight together take turns on one queue, so they can share an arena and a CUDA graph.
             status.raise_pending(self.device)
@@ -139,7 +167,7 @@ class Program:
         else:
             arena = Buffer(self.device, prepared.arena)
             ctypes.c_int64.from_address(arena.address).value = 0
-        prepared.submission.submit([arena, *buffers][: prepared.submission._slot_count])
+        prepared.submission.submit([arena, *slots][: prepared.submission._slot_count])
 
     def _run_opaque(self, node: Node, known: Mapping[str, int], arrays: dict[Edge, Tensor]) -> dict[str, int]:
         """Gives the sizes that it found in the data."""

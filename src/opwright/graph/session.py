@@ -76,8 +76,10 @@ class Model:
 
     def execute(self, *inputs: Any) -> list[Any]:
         """The outputs, as new contiguous arrays of the inputs' kind. No gradient is recorded."""
-        kind, tensors, binding = self._inputs.bind(inputs)
-        return self._program.run(kind, tensors, *binding)
+        kind, tensors, binding, addresses = self._inputs.bind(inputs)
+        if addresses is None:
+            return self._program.run(kind, tensors, *binding)
+        return self._program.run_borrowed(kind, tensors, *binding, addresses)
 
     def save(self, path: FilePath, *, kernels: bool = False) -> None:
         """Stores the graph with its ops and constants. `kernels` adds those for the sizes that it has met so far."""

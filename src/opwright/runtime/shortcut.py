@@ -47,14 +47,16 @@ def submit(buffers, scalars):
 """
 
 
-def generate(run: Run, bound: dict[Key, Buffer], slot_count: int, scalar_count: int) -> Callable[[Any, Any], Any]:
+def generate(
+    run: Run, bound: dict[Key, Buffer], buffer_count: int, slot_count: int, scalar_count: int
+) -> Callable[[Any, Any], Any]:
     """`bound` holds buffers that have passed every check, and that sent all the copies to the first queue."""
     device = run.device
     scope = {"device": device, "queue": device._first, "run": run.prepared, "profiling": profiling.active}
     scope |= {"lock": lock, "Point": Point, "DeviceLost": DeviceLost, "Buffer": Buffer}
     names = {key: f"b{at}" for at, key in enumerate(run.modes)}
     fetch, conditions, stamps = ["pass"], ["True"], ["pass"]
-    for slot in set(range(slot_count)) - set(run.slots):
+    for slot in set(range(buffer_count)) - set(bound):
         conditions.append(f"type(buffers[{slot}]) is Buffer")
     copied = {key for ends in run.copies for key in ends}
     launches_any = all(device.driver.can_address(device.driver, memory, False) for memory in device._heaps)
@@ -79,7 +81,8 @@ def generate(run: Run, bound: dict[Key, Buffer], slot_count: int, scalar_count: 
         scope[f"word{at}"] = scalar._word
         fetch.append(f"s{at} = word{at}(scalars[{scalar.index}])")
     conditions += [f"0 < scalars[{index}] <= {device.properties.max_groups}" for index in run.grids]
-    words = [f"{names[key]}a" + f" + {offset}" * bool(offset) for key, offset in run.places]
+    starts = {key: f"{names[key]}a" if key in names else f"buffers[{key}]" for key, _ in run.places}
+    words = [starts[key] + f" + {offset}" * bool(offset) for key, offset in run.places]
     words += [f"{names[key]}.nbytes" for key in run.sized]
     source = _TEMPLATE.format(
         slot_count=slot_count,

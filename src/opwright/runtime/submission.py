@@ -16,7 +16,7 @@ from opwright.runtime.device import Device
 from opwright.runtime.drivers.base import Command, issue
 from opwright.runtime.image import check_limit
 from opwright.runtime.order import Mode
-from opwright.runtime.parts import Argument, Call, Copy, Launch, Scalar, Use
+from opwright.runtime.parts import MAX_POSITION, Argument, Call, Copy, Launch, Scalar, Use
 from opwright.runtime.timeline import Point, Stamp
 
 Part = Copy | Launch | Call
@@ -31,6 +31,7 @@ class Submission:
     """Copies, launches and library calls for one device. Their effect is that of running them in the order given."""
 
     __module__ = "opwright.runtime"
+    _buffer_slots = MAX_POSITION + 1  # any later ones are filled with addresses
 
     def __init__(self, device: Device, parts: Iterable[Part]) -> None:
         if not isinstance(device, Device):
@@ -42,11 +43,11 @@ class Submission:
                 raise TypeError(f"a part of a submission is a Copy, a Launch or a Call, not {part!r}")
         for launch in dict.fromkeys(part for part in self._parts if isinstance(part, Launch)):
             _check_launch(device, launch)
-        self._whole = Run(device, self._parts)
+        self._whole = Run(device, self._parts, self._buffer_slots)
         for src, dst in self._whole.copies:
             if isinstance(src, Buffer) and isinstance(dst, Buffer):
                 check_copy(src, dst)
-        self._slot_count = max([key + 1 for key in self._whole.modes if isinstance(key, int)], default=0)
+        self._slot_count = max([slot + 1 for slot, _ in self._whole.places], default=0)
         self._scalar_count = max([scalar.index + 1 for scalar in self._whole.scalars], default=0)
         self._runs = {(0, len(self._parts)): self._whole}
         self._plan: tuple[list[Any], list[Step]] = [], [self._whole]  # the latest, by the places of the copies' ends
@@ -67,7 +68,7 @@ class Submission:
             if len(given) != count:
                 raise ValueError(f"this submission takes {count} {what}, not {len(given)}")
         waits = [stamp for point in points for stamp in _stamps_of(point)]
-        given = [checked(buffer) for buffer in buffers]
+        given = [checked(buffer) for buffer in itertools.islice(buffers, self._buffer_slots)]
         bound = {key: given[key] if isinstance(key, int) else key for key in whole.modes}
         whole.check(bound, scalars)
         places = [(bound[key]._block.heap, not bound[key].nbytes) for ends in whole.copies for key in ends]
@@ -78,13 +79,13 @@ class Submission:
         with order.claimed(device, whole.accesses(bound)) if len(steps) > 1 else _ONE_STEP:
             for step in steps:
                 if isinstance(step, Run):
-                    stamps.append(step.submit(bound, scalars, waits))
+                    stamps.append(step.submit(bound, buffers, scalars, waits))
                 else:
                     stamps += transfer(bound[step[0]], bound[step[1]], step[2], waits)
         if self._uses_until_shortcut and device._queues and steps == [whole]:
             self._uses_until_shortcut = max(self._uses_until_shortcut - 1, 0)  # threads may race here
             if not self._uses_until_shortcut:
-                self._shortcut = shortcut.generate(whole, bound, self._slot_count, self._scalar_count)
+                self._shortcut = shortcut.generate(whole, bound, len(given), self._slot_count, self._scalar_count)
         return device._point(stamps)
 
     def _steps(self, bound: dict[Key, Buffer]) -> list[Step]:
@@ -111,6 +112,12 @@ class Submission:
             else:
                 steps.append(self._runs.get(span) or self._runs.setdefault(span, Run(device, parts[slice(*span)])))
         return steps
+
+
+class Borrowing(Submission):
+    """Launches and calls whose slots after the first are filled with addresses. The caller orders the work on those."""
+
+    _buffer_slots = 1
 
 
 def _stamps_of(point: Point) -> tuple[Stamp, ...]:
@@ -143,18 +150,17 @@ class Run:
     Its words are the addresses of `places` in slots, the sizes of `sized`, the values of `scalars`, and then constants.
     """
 
-    def __init__(self, device: Device, parts: Sequence[Part]) -> None:
+    def __init__(self, device: Device, parts: Sequence[Part], buffer_slots: int = MAX_POSITION + 1) -> None:
         self.device, self.parts = device, parts
         self.modes: dict[Key, Mode] = {}
         self.alignments: dict[Key, int] = {}  # of what launches and calls use
         for part in parts:
             for use in part.args:
-                if isinstance(use, Use):
+                if isinstance(use, Use) and (isinstance(use.slot, Buffer) or use.slot < buffer_slots):
                     self.modes[use.slot] = max(use.mode, self.modes.get(use.slot, use.mode), key=_STRENGTH.index)
                     if not isinstance(part, Copy):
                         self.alignments[use.slot] = max(use.align, self.alignments.get(use.slot, 1))
         self.copies = [(part.args[0].slot, part.args[1].slot) for part in parts if isinstance(part, Copy)]
-        self.slots = [key for key in self.modes if isinstance(key, int)]
         uses = [use for part in parts for use in part.args if isinstance(use, Use)]
         self.places = list(dict.fromkeys((use.slot, use._offset) for use in uses if isinstance(use.slot, int)))
         self.sized = list(dict.fromkeys(src for src, _ in self.copies if isinstance(src, int)))
@@ -223,8 +229,10 @@ class Run:
         kept = [each for each, part in zip(commands, self.parts, strict=True) if getattr(part, "groups", 1) != 0]
         return self.device._ask(self.device.driver.prepare, kept, words)
 
-    def submit(self, bound: dict[Key, Buffer], scalars: Sequence[Any], waits: Sequence[Stamp]) -> Stamp:
-        first = [bound[key].address + offset for key, offset in self.places]
+    def submit(
+        self, bound: dict[Key, Buffer], slots: Sequence[Any], scalars: Sequence[Any], waits: Sequence[Stamp]
+    ) -> Stamp:
+        first = [(bound[key].address if key in bound else slots[key]) + offset for key, offset in self.places]
         first += [bound[key].nbytes for key in self.sized]
         first += [scalar._word(scalars[scalar.index]) for scalar in self.scalars]
         accesses = self.accesses(bound)

@@ -54,14 +54,13 @@ def parts(device: Device, gemm: Gemm) -> list[Call]:
     if max(gemm.m, gemm.n, gemm.k, gemm.a.leading, gemm.b.leading, gemm.out.leading) > MAX_SIZE:
         raise ValueError(f"a matrix on a GPU has sizes and strides of at most {MAX_SIZE}, unlike in {_describe(gemm)}")
     context = cast(CudaDriver, device.driver).context
-    # The sizes that NVIDIA recommends. All products of a device run on one queue, so they can share it.
-    nbytes = (32 if device.properties.compute_capability >= (9, 0) else 4) << 20
-    workspace = _workspaces.get(device)
-    if workspace is None:
-        workspace = _workspaces[device] = Buffer(device, nbytes)
     with api.current(context), _lock:
-        matmul = Matmul(gemm, workspace.nbytes)
+        matmul = Matmul(gemm, (32 if device.properties.compute_capability >= (9, 0) else 4) << 20)  # as NVIDIA advises
         matmul.choose_algorithm(_handle(context))
+    # All products of a device run on one queue, so they can share it. Most need next to none.
+    workspace = _workspaces.get(device)
+    if workspace is None or workspace.nbytes < matmul.best.workspaceSize:
+        workspace = _workspaces[device] = Buffer(device, 1 << (max(matmul.best.workspaceSize, 256) - 1).bit_length())
     return [Call(matmul, [Write(workspace, 256), *gemm.uses()], "matmul")]
 
 
@@ -69,7 +68,7 @@ class Matmul:
     """The descriptors of one product. The library takes one batch axis, so there is a call for each of the rest."""
 
     def __init__(self, gemm: Gemm, workspace_bytes: int) -> None:
-        self.gemm, self.workspace_bytes, self._lock = gemm, workspace_bytes, threading.Lock()
+        self.gemm, self._lock = gemm, threading.Lock()
         size, is_double = gemm.dtype.itemsize, gemm.dtype is dtypes.float64
         inner, outer = _split(gemm.batch)
         first = [matrix.place.offset for matrix in (gemm.a, gemm.b, gemm.out)]
@@ -128,7 +127,7 @@ class Matmul:
                     "Matmul", self.handle, self.operation,
                     byref(self.alpha), c_void_p(b + at_b), self.b, c_void_p(a + at_a), self.a,
                     byref(self.beta), *result, *result,
-                    byref(self.best.algo), c_void_p(workspace), c_size_t(self.workspace_bytes), c_void_p(stream),
+                    byref(self.best.algo), c_void_p(workspace), c_size_t(self.best.workspaceSize), c_void_p(stream),
                 )  # fmt: skip
 
 

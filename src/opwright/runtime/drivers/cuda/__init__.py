@@ -18,6 +18,7 @@ from opwright.runtime.drivers.cuda.graphs import Graph
 from opwright.runtime.timeline import lock
 
 _LEGACY_STREAM = 1
+_UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
 _LOG_BYTES = 8192
 _FEWEST_IN_A_GRAPH = 4
 _MOST_PARAMETERS = 4096
@@ -43,13 +44,17 @@ class _Queue:
     """A stream, with an event for each of its latest tickets."""
 
     def __init__(self, context: int) -> None:
-        self.stream, untimed = _new_stream(), bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING.value
-        self.events = (ctypes.c_uint64 * RING)(*[int(call("cuEventCreate", untimed)) for _ in range(RING)])
+        self.stream = _new_stream()
+        self.events = (ctypes.c_uint64 * RING)(*[_new_event() for _ in range(RING)])
         words = Words([0, 0])
         self.signal = words.script(context, [("cuEventRecord", words.event, self.stream)], self.events)
         self.query = words.script(context, [("cuEventQuery", words.event)], self.events)
         self.follow = words.script(context, [("cuStreamWaitEvent", self.stream, words.first, 0)])
         self.copy = words.script(context, [("cuMemcpyAsync", words.first, *words.cells, self.stream)])
+
+
+def _new_event() -> int:
+    return int(call("cuEventCreate", _UNTIMED))
 
 
 def _new_stream() -> int:
@@ -79,12 +84,15 @@ class CudaDriver(Driver):
         with current(self.context):
             self._queues = [_Queue(self.context) for _ in self.queues]
             self.capture_stream, self._idle_stream = _new_stream(), _new_stream()
+            link = _new_event()
         self.native_queue = stream = self._queues[0].stream
         words = Words([0] * (3 + _MOST_PARAMETERS))
         step = self._launch_step(words, words.first, range(len(words.cells)))
         self._launch = words.script(self.context, [step])
         self._record = words.script(self.context, [("cuEventRecord", words.first, words.cells[0])])
         self._query = words.script(self.context, [("cuEventQuery", words.first)])
+        order = [("cuEventRecord", link, words.first), ("cuStreamWaitEvent", words.cells[0], link, 0)]
+        self._order = words.script(self.context, order)  # the second stream after the first
         self.launch_graph = self._signalling(words, [("cuGraphLaunch", words.cells[0], stream)])
 
     @functools.cached_property
@@ -294,14 +302,6 @@ class CudaDriver(Driver):
     def take_over(self, producer: int | None) -> None:
         """Orders the first queue after another library's stream."""
         self._order(producer or _LEGACY_STREAM, self.native_queue)
-
-    def _order(self, earlier: int, later: int) -> None:
-        with current(self.context):
-            event = self._recorded(earlier)
-            try:
-                call("cuStreamWaitEvent", later, event, 0)
-            finally:
-                call("cuEventDestroy", event)
 
     def drain(self) -> None:
         with current(self.context):
