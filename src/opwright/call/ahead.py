@@ -67,9 +67,10 @@ class Ahead:
             return entry.source(self.function, self.specialisation(plan.target), plan, exact=False)
 
 
-def ahead(op: Op, arguments: Mapping[str, Any], *, strided: bool = False) -> Ahead:
+def ahead(op: Op, arguments: Mapping[str, Any], *, strided: bool = False, shapes_only: bool = False) -> Ahead:
+    """With `shapes_only` it takes an extern op too, whose function has its outputs and no body."""
     definition = op.definition
-    if definition.extern:
+    if definition.extern and not shapes_only:
         raise ValueError(f"{definition.name} is an extern op, so its kernel is Python code")
     bound = definition.bound([arguments.get(each.name, each.default) for each in definition.parameters])
     values = binding.bind(definition, bound.args, bound.kwargs)

@@ -21,11 +21,13 @@ from opwright import dtypes
 from opwright.call.entry import caller_dtype
 from opwright.call.fingerprint import fingerprint
 from opwright.dtypes import DType
+from opwright.errors import CompileError
 from opwright.frontend import Argument, ConstArgument, Lowered, NumberArgument, TensorArgument
 from opwright.language import binding
 from opwright.language.binding import INTEGERS, Integers
 from opwright.language.builtin import Builtin
-from opwright.language.definition import Parameter
+from opwright.language.definition import REQUIRED, Parameter
+from opwright.language.promotion import as_dtype
 
 if TYPE_CHECKING:
     from opwright.call.op import Op
@@ -176,6 +178,24 @@ class Recipe:
 def result_types(lowered: Lowered) -> list[DType]:
     outputs = lowered.function.outputs
     return list(map(caller_dtype, outputs[: len(outputs) - len(lowered.counts)]))
+
+
+def output_count(op: Op) -> int:
+    """Without a signature only the body knows, and it may return what a helper does."""
+    definition = op.definition
+    if not definition.signature and all(
+        each.default is not REQUIRED for each in definition.parameters if each.kind == "const"
+    ):
+        for dtype in (dtypes.float32, dtypes.int64):
+            with contextlib.suppress(CompileError, TypeError):
+                return len(result_types(op._lowered([_typical(each, dtype) for each in definition.parameters])[0]))
+    return definition.apparent_outputs()
+
+
+def _typical(parameter: Parameter, dtype: DType) -> Argument:
+    if parameter.kind == "const":
+        return ConstArgument(as_dtype(parameter.default) or parameter.default)
+    return TensorArgument(dtype) if parameter.kind == "tensor" else NumberArgument(NUMBERS[parameter.kind])
 
 
 def _sliced(inputs: Sequence[Meta], mapped: Sequence[bool]) -> list[Meta]:

@@ -10,13 +10,10 @@ from typing import Any
 
 import torch
 
-from opwright import dtypes
 from opwright.call import Op
-from opwright.call.recipe import decode, encode, result_types
+from opwright.call.recipe import decode, encode, output_count
 from opwright.call.route import MISS
 from opwright.dtypes import DType
-from opwright.errors import CompileError
-from opwright.frontend import Argument, ConstArgument, NumberArgument, TensorArgument
 from opwright.hosts.torch.state import OURS, THEIRS
 from opwright.language.definition import REQUIRED, Definition, Parameter
 from opwright.language.promotion import as_dtype
@@ -37,7 +34,7 @@ class Schema:
     def __init__(self, op: Op) -> None:
         definition = op.definition
         self.types = [_type(definition, each) for each in definition.parameters]
-        self.count = _count(op)
+        self.count = output_count(op)
         names = _names([each.name for each in definition.parameters] + ["device"] * (not definition.tensors))
         declared = [
             f"{_annotated(kind, at, each)} {names[at]}"
@@ -149,21 +146,3 @@ def _with_default(declaration: str, value: Any) -> str | None:
         or repr(parsed.default_value) == repr(list(value) if type(value) is tuple else value)
     )
     return written if is_same else None
-
-
-def _count(op: Op) -> int:
-    """Without a signature only the body knows, and it may return what a helper does."""
-    definition = op.definition
-    if not definition.signature and all(
-        each.default is not REQUIRED for each in definition.parameters if each.kind == "const"
-    ):
-        for dtype in (dtypes.float32, dtypes.int64):
-            with contextlib.suppress(CompileError, TypeError):
-                return len(result_types(op._lowered([_typical(each, dtype) for each in definition.parameters])[0]))
-    return definition.apparent_outputs()
-
-
-def _typical(parameter: Parameter, dtype: DType) -> Argument:
-    if parameter.kind == "const":
-        return ConstArgument(as_dtype(parameter.default) or parameter.default)
-    return TensorArgument(dtype) if parameter.kind == "tensor" else NumberArgument(_SCALARS[parameter.kind])
