@@ -38,7 +38,7 @@ typedef struct Work {
 } Work;
 typedef struct { int tag, index, count, *after; struct Graph *graph; } Node;
 typedef struct Graph { int tag, count; struct Graph *source; Node **nodes; Work *work; } Graph;
-typedef struct { int tag; void *context; Work *first, *last; u64 queued, finished; Graph *capture; Node *frontier; } Stream;
+typedef struct { int tag; void *context; Work *first, *last; u64 queued, finished; Graph *capture; } Stream;
 typedef struct { Function *function; unsigned grid[3], block[3], shared; void **arguments, **extra; } KernelNode;
 
 int64_t launches, graph_launches;  // for tests to read
@@ -186,8 +186,8 @@ static void *serve(void *argument) {
 }
 static int add_node(Node **out, Graph *graph, Node **after, size_t count, Work *work);
 static int enqueue(Stream *stream, Work work) {
-    Node *last = stream->frontier;
-    if (stream->capture) return add_node(&stream->frontier, stream->capture, &last, !!last, &work);
+    Graph *graph = stream->capture;
+    if (graph) return add_node(&(Node *){0}, graph, graph->nodes + graph->count - 1, graph->count > 0, &work);
     Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
     *(stream->first ? &stream->last->next : &stream->first) = copy;
     stream->last = copy, stream->queued++;
@@ -307,11 +307,12 @@ static Graph *new_graph(void) {
 }
 static Work *work_of(Graph *graph) { return memcpy(calloc(graph->count, sizeof(Work)), graph->work, graph->count * sizeof(Work)); }
 static Work replay(Graph *graph) { return (Work){REPLAY, .staged = work_of(graph), .graph = graph}; }
+int cuGraphCreate(Graph **out, unsigned flags) { HEALTHY; return *out = new_graph(), 0; }
 int cuStreamBeginCapture(Stream *stream, int mode) { OUTSIDE_CAPTURE(stream); return stream->capture = new_graph(), 0; }
 int cuStreamIsCapturing(Stream *stream, int *out) { ON(stream); return *out = !!stream->capture, 0; }
 int cuStreamEndCapture(Stream *stream, Graph **out) {
     ON(stream); REQUIRE(stream->capture, INVALID);
-    return *out = stream->capture, stream->capture = NULL, stream->frontier = NULL, 0;
+    return *out = stream->capture, stream->capture = NULL, 0;
 }
 static int add_node(Node **out, Graph *graph, Node **after, size_t count, Work *work) {
     LIVE(graph, GRAPH); REQUIRE(graph->count < MAX_NODES, UNSUPPORTED);
@@ -334,13 +335,8 @@ static int set_node(Graph *executable, Node *node, Work work) {
     LIVE(executable, EXECUTABLE); LIVE(node, NODE); REQUIRE(node->graph == executable->source && node->graph->tag, INVALID);
     return replaces(&work, &executable->work[node->index]) ? executable->work[node->index] = work, 0 : INVALID;
 }
-int cuStreamGetCaptureInfo_v2(Stream *stream, int *status, u64 *id, Graph **graph, Node ***after, size_t *count) {
-    ON(stream); REQUIRE(stream->capture, INVALID);
-    return *status = 1, *graph = stream->capture, *after = &stream->frontier, *count = !!stream->frontier, 0;
-}
-int cuStreamUpdateCaptureDependencies(Stream *stream, Node **after, size_t count, unsigned set) {
-    ON(stream); REQUIRE(set == 1 && count == 1 && after[0]->graph == stream->capture, INVALID);
-    return stream->frontier = after[0], 0;
+int cuGraphAddKernelNode(Node **out, Graph *graph, Node **after, size_t count, const KernelNode *p) {
+    CURRENT; Work work; return describe_launch(&work, p) ?: add_node(out, graph, after, count, &work);
 }
 int cuGraphAddChildGraphNode(Node **out, Graph *graph, Node **after, size_t count, Graph *child) {
     CURRENT; LIVE(child, GRAPH); Work work = replay(child); return add_node(out, graph, after, count, &work);
@@ -396,4 +392,5 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, u64 flags, in
     return result ? *result = !*out : 0, 0;
 }
 #define VERSIONED(name) extern typeof(name) name##_v2 __attribute__((alias(#name)))
-VERSIONED(cuCtxPushCurrent); VERSIONED(cuCtxPopCurrent); VERSIONED(cuGraphExecKernelNodeSetParams);
+VERSIONED(cuCtxPushCurrent); VERSIONED(cuCtxPopCurrent); VERSIONED(cuGraphAddKernelNode);
+VERSIONED(cuGraphExecKernelNodeSetParams);

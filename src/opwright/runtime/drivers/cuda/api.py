@@ -17,7 +17,7 @@ from opwright.runtime.drivers.base import DeviceLost
 RING = 1024  # events of a queue, used in turn; more than the tickets that it may run ahead
 
 _LIBRARY = "libcuda.so.1"
-_VERSION_2 = ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamGetCaptureInfo", "cuGraphExecKernelNodeSetParams")
+_VERSION_2 = ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuGraphAddKernelNode", "cuGraphExecKernelNodeSetParams")
 _NOT_READY, _RELAXED_CAPTURE = 600, 2
 _FAULTS = {214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 999}  # these spoil the context
 _MOST_ARGUMENTS = 11  # of cuLaunchKernel
