@@ -166,7 +166,8 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var]) -> tuple[N
     tiles = max(min(most_tiles(main) // (1 if keeps_columns else 2), nest.items * vectors(main) // threads), 1)
     tiles = max(min(tiles, vectors(main) // LEAST_TEAM), 1)
     team = min(1 << max(vectors(main) // tiles, 1).bit_length() - 1, LARGEST_TEAM)
-    if team * most_tiles(main) < vectors(main):
+    # Where most of the GPU would stand idle, the time is that of one thread.
+    if team * (1 if nest.items * team < threads // 8 else most_tiles(main)) < vectors(main):
         team = min(2 * team, LARGEST_TEAM)
     for loop in loops:
         if isinstance(loop, Relay):
