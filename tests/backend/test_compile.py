@@ -211,3 +211,12 @@ def test_an_engine_runs_on_the_current_stream(device):
 def test_bad_arguments_are_named(call, error, text):
     with pytest.raises(error, match=text):
         call(torch.ones(3))
+
+
+def test_lazy_views_after_plain_tensors(device):
+    x = torch.randn(4, requires_grad=True)
+    compiled = torch.compile(lambda x, y: x * y.exp(), backend="opwright")
+    for y in (torch.rand(4), torch.rand(4)._neg_view()):
+        for gradient in (torch.rand(4), torch.rand(4), torch.rand(4)._neg_view()):
+            assert_close(result := compiled(x, y), x * y.exp())
+            assert_close(torch.autograd.grad(result, x, gradient)[0], gradient * y.exp())

@@ -42,7 +42,7 @@ def indexing(x, n):
             x.flip(0, -1),
             x.slice_scatter(n[:, 1:-1] / 2, 1, 1, -1),
         ),
-        *(torch.arange(1, x.shape[1] + 5, 2), torch.full_like(n, 7), torch.ones(x.shape[1], 4).tril()),
+        *(torch.arange(1, x.shape[1] + 5, 2, device=x.device), torch.full_like(n, 7), torch.ones(x.shape[1], 4).tril()),
     ]
 
 

@@ -38,6 +38,7 @@ class Inputs:
         self.ranks = bytes([len(each.shape) for each in self.types])
         self.Words = ctypes.c_char * (8 * (3 * len(self.ranks) + 2 * sum(self.ranks)))
         self.unpack = struct.Struct(f"{len(self.ranks)}Q").unpack_from
+        self.known_plain = 0  # how many of the first inputs the caller has checked to be so
         self.bindings: dict[Hashable, Binding] = {}
         self.recent: dict[Hashable, tuple[Sequence[Tensor], Binding]] = {}
 
@@ -54,7 +55,7 @@ class Inputs:
         kind, words = arrays.host_of(given[0]), self.Words()
         borrows = self.lends and kind and kind is not arrays.TENSOR and types.issubset(kind.direct)
         try:
-            is_plain = kind and borrows and kind.is_plain(given)
+            is_plain = kind and borrows and kind.is_plain(given[self.known_plain :])
             is_read = kind and is_plain and not _survey()(given, len(given), reader_of(kind), self.ranks, words)
         except (BufferError, RuntimeError, TypeError, ValueError):  # the long way has a better message
             is_read = False

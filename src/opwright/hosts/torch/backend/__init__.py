@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,7 +40,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The backward is compiled, and added to the report, when it first runs."""
 
-    def compile_aten(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def compile_aten(module: GraphModule, _: Sequence[Any], is_guarded: bool = False) -> Callable[..., Any]:
         module.graph.eliminate_dead_code()
         partition = Partition(module, min_block_size)
         partition.record(report)
@@ -47,7 +48,7 @@ def compile_graph(
         if require_full_compilation and report.fallback_ops:
             hint = "Register a decomposition or a converter for each, or write it as an opwright op."
             raise CompileError(f"require_full_compilation is set, but there are {report}", hint=hint)
-        forward = partition.build().forward
+        forward = partition.build(is_guarded).forward
 
         def run(arguments: list[Any]) -> Any:
             has_tangents = forward_ad._current_level >= 0  # which only PyTorch's own operators would pass on
@@ -56,4 +57,6 @@ def compile_graph(
         vars(run)["_boxed_call"] = True
         return run
 
-    return aot_autograd(fw_compiler=compile_aten, decompositions=registry.decompositions())(module, inputs)
+    compilers = {"fw_compiler": functools.partial(compile_aten, is_guarded=True), "bw_compiler": compile_aten}
+    compiled = aot_autograd(**compilers, decompositions=registry.decompositions())(module, inputs)
+    return getattr(compiled, "__wrapped__", compiled)  # the wrapper turns Dynamo off, which Dynamo does once more

@@ -32,6 +32,13 @@ class Engine:
         session = InferenceSession(devices=[host() if device.type == "cpu" else cuda(device.index)])
         self.model = session.load(graph_of(self.symbols, inputs, body, finish))
 
+    def vouch_for(self, inputs: Sequence[Node]) -> None:
+        """Saves asking each weight on each run whether it is a lazy view."""
+        for node in inputs:
+            if node.op != "placeholder" or nodes.value(node).is_neg() or nodes.value(node).is_conj():
+                break
+            self.model._inputs.known_plain += 1
+
     def caller(self) -> Callable[..., list[Any]]:
         execute, restorers, device = self.model.execute, self.restorers, self.device
 

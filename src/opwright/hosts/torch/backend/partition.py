@@ -90,7 +90,8 @@ class Partition:
                 given.add(node)
         return inner, given
 
-    def build(self) -> GraphModule:
+    def build(self, is_guarded: bool) -> GraphModule:
+        """`is_guarded` says that Dynamo checks the graph's inputs before each run."""
         original, graph = self.module.graph, Graph()
         position = {node: at for at, node in enumerate(original.nodes)}
         reached = {key: self.reach(block, set(block)) for key, block in self.blocks.items()}
@@ -114,6 +115,8 @@ class Partition:
             body = sorted(inner.union(outputs, block), key=position.__getitem__)
             inputs = sorted(given, key=position.__getitem__)
             engine = Engine(key[1], inputs, body, outputs)
+            if is_guarded:
+                engine.vouch_for(inputs)
             sizes: list[Any] = []
             for symbol in engine.symbols:
                 source, axis = self.sources[symbol]
