@@ -1,13 +1,19 @@
-"""Times ops beside eager PyTorch and torch.compile, forward and backward, and prints a Markdown table."""
+"""Times ops beside PyTorch, torch.compile and hand-written kernels, forward and backward, in a Markdown table."""
 
 import argparse
 import ctypes
+import fnmatch
+import json
 import statistics
 import time
+from pathlib import Path
 
 import suites
 import torch
 import torch._functorch.config
+from case import lines_of_code
+
+OURS, DIRECTIONS = "opwright", ("forward", "backward")
 
 
 def microseconds(call, gpu):
@@ -37,68 +43,128 @@ def size(*values):
 
 
 def compare(calls, gpu):
-    """Our time and the best peer's, once all are seen to give about the same result."""
-    wanted = arrays(calls[1]())
-    for call in calls:
-        for got, want in zip(arrays(call()), wanted, strict=True):
-            if not (got.double() - want.double()).abs().sum() <= 0.05 * want.double().abs().sum():
-                raise SystemExit("the contenders disagree")
-    ours, *peers = alternating_medians(calls, gpu)
-    return ours, min(peers)
+    """Each contender's time, once all are seen to give about the same result."""
+    results = {name: arrays(call()) for name, call in calls.items()}
+    for name in list(results)[1:]:
+        for got, want in zip(results[OURS], results[name], strict=True):
+            if not (got.float() - want.float()).abs().sum() <= 0.05 * want.float().abs().sum():
+                raise AssertionError(f"{OURS} and {name} disagree")
+    return dict(zip(calls, alternating_medians(calls.values(), gpu), strict=True))
+
+
+def copies(values):
+    return [each.clone() if torch.is_tensor(each) else each for each in values]
+
+
+def trained_arrays(case, args):
+    return [array for array in arrays(args) if array.is_floating_point()][: case.trained]
+
+
+def backward(case, function, seeds):
+    args, seeds = copies(case.args), copies(seeds)
+    trained = [array.requires_grad_() for array in trained_arrays(case, args)]
+
+    def forward():
+        return arrays(function(*args))[: len(seeds)]
+
+    outputs = None if case.together else forward()
+    return lambda: torch.autograd.grad(outputs or forward(), trained, seeds, retain_graph=True)
 
 
 def measure(case, gpu, with_compile):
-    """For each direction: the bytes that must move, our time and the best peer's."""
-    torch.compiler.reset()
-    functions = [case.op, case.peer, *[torch.compile(case.peer, dynamic=False)] * (with_compile and case.compiles)]
-    result = case.op(*case.args)
-    yield size(case.args, result), *compare([lambda f=f: f(*case.args) for f in functions], gpu)
-    trained = [array for array in arrays(case.args) if array.is_floating_point()][: case.trained]
-    if trained and arrays(result)[0].is_floating_point():
-        for array in trained:
-            array.requires_grad_()
-        seed, outputs = torch.randn_like(arrays(result)[0]), [arrays(f(*case.args))[0] for f in functions]
-        calls = [lambda y=y: torch.autograd.grad(y, trained, seed, retain_graph=True) for y in outputs]
-        yield size(seed, trained, () if case.linear else case.args), *compare(calls, gpu)
+    """For each direction: the bytes that must move, and each contender's time."""
+    functions = {OURS: case.op} | ({"PyTorch": case.peer} if case.peer else {})
+    functions |= {name: kernel.call for name, kernel in case.kernels.items()}
+    if with_compile and case.peer and case.compiles:
+        torch.compiler.reset()
+        functions["torch.compile"] = torch.compile(case.peer, dynamic=False)
+    result = arrays(case.op(*copies(case.args)))
+    moved, own = case.moved or size(case.args, result), {name: copies(case.args) for name in functions}
+    yield moved, compare({name: lambda f=f, args=own[name]: f(*args) for name, f in functions.items()}, gpu)
+    trained = trained_arrays(case, case.args)
+    if trained and result[0].is_floating_point():
+        seeds = [torch.randn_like(each) for each in result[: case.seeded]]
+        moved = size(seeds, trained, () if case.linear else case.args) + case.together * moved
+        yield moved, compare({name: backward(case, f, seeds) for name, f in functions.items()}, gpu)
+
+
+def record(case, gpu, with_compile, bandwidth):
+    """What is printed of a case, and written as JSON."""
+    sources = {name: kernel.source for name, kernel in case.kernels.items() if kernel.source}
+    sources = {OURS: (case.op,), **({"PyTorch": (case.peer,)} if case.peer and not case.native else {}), **sources}
+    handwritten = [*["PyTorch"] * case.native, *case.kernels]
+    found = {"lines": {name: lines_of_code(*source) for name, source in sources.items()}}
+    for direction, (moved, times) in zip(DIRECTIONS, measure(case, gpu, with_compile), strict=False):
+        ratios = {name: taken / times[OURS] for name, taken in times.items() if name != OURS}
+        found[direction] = {"floor": moved / bandwidth, "microseconds": times, "ratio": min(ratios.values())}
+        found[direction]["handwritten_ratio"] = min((ratios[name] for name in handwritten), default=None)
+    return found
+
+
+def by_peer(numbers):
+    return ", ".join(f"{name} {number:.0f}" for name, number in numbers.items() if name != OURS)
+
+
+def row(name, found):
+    cells = []
+    for each in filter(None, map(found.get, DIRECTIONS)):
+        times = each["microseconds"]
+        cells += [f"{each['floor']:.0f}", f"{times[OURS]:.0f}", by_peer(times), f"{each['ratio']:.2f}"]
+    cells += [""] * (8 - len(cells)) + [str(found["lines"][OURS]), by_peer(found["lines"])]
+    return f"| `{name}` | {' | '.join(cells)} |"
+
+
+def summarise(records):
+    for title, key in (("the best peer", "ratio"), ("hand-written kernels", "handwritten_ratio")):
+        for direction in DIRECTIONS:
+            ratios = {name: ratio for name, each in records.items() if (ratio := each.get(direction, {}).get(key))}
+            if ratios:
+                mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+                print(f"- {direction}, against {title}: geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="by default, the whole suite")
-    parser.add_argument("--suite", choices=["gallery", "others"], default="gallery")
+    parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns; by default, the whole suite")
+    parser.add_argument("--suite", choices=["gallery", "others", "library"], default="gallery")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--deterministic", action="store_true", help="ask all contenders for repeatable results")
+    parser.add_argument("--json", type=Path, help="a file to write the measurements to")
     options = parser.parse_args()
     torch.use_deterministic_algorithms(options.deterministic, warn_only=True)
     gpu = options.device == "cuda"
+    cases = getattr(suites, options.suite)(*((16, torch.bfloat16) if gpu else (1, torch.float32)))
+    chosen = {pattern: fnmatch.filter(cases, pattern) for pattern in options.cases}
+    if unknown := [pattern for pattern, names in chosen.items() if not names]:
+        parser.error(f"no case matches {', '.join(unknown)}; the suite has {', '.join(cases)}")
     torch._functorch.config.donated_buffer = False  # lets a compiled backward run more than once
-    for setting, value in (
-        (-1, 2**31 - 1),
-        (-4, 0),
-    ):  # glibc keeps freed memory, or page faults would be most of the time
-        ctypes.CDLL(None).mallopt(setting, value)
+    for setting, value in ((-1, 2**31 - 1), (-4, 0)):
+        ctypes.CDLL(None).mallopt(setting, value)  # glibc keeps freed memory, or page faults would be most of the time
 
     source = torch.rand(1 << (27 if gpu else 25), device=options.device)
     copy = source.clone()
     bandwidth = 2 * size(source) / alternating_medians([lambda: copy.copy_(source)], gpu)[0]
-    print(
-        torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} threads",
-        f"copy {bandwidth / 1000:.0f} GB/s\n",
-    )
-    print("| Case |" + " Floor | opwright | Best peer | Ratio |" * 2 + "\n|---|" + "---:|" * 8)
-    cases = getattr(suites, options.suite)(*((16, torch.bfloat16) if gpu else (1, torch.float32)))
-    ratios = ([], [])
-    for name in options.cases or cases:
+    machine = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} threads"
+    print(f"{machine}, copy {bandwidth / 1000:.0f} GB/s\n")
+    print(f"| Case |{''.join(f' Floor | {each.title()} | Peers | Ratio |' for each in DIRECTIONS)} Lines | Of peers |")
+    print("|---|" + "---:|" * 10)
+    records, failures = {}, []
+    for name in dict.fromkeys(name for names in chosen.values() for name in names):
         torch.manual_seed(0)
         with torch.device(options.device):
             case = cases[name]()
-        cells = []
-        for found, (moved, ours, peer) in zip(ratios, measure(case, gpu, not options.no_compile), strict=False):
-            found.append(peer / ours)
-            cells += [f"{moved / bandwidth:.0f}", f"{ours:.0f}", f"{peer:.0f}", f"{peer / ours:.2f}"]
-        print(f"| `{name}` | {' | '.join(cells + [''] * (8 - len(cells)))} |", flush=True)
-    print("| Geometric mean |" + "".join(f" | | | {statistics.geometric_mean(found or [1]):.2f} |" for found in ratios))
+        try:
+            records[name] = record(case, gpu, not options.no_compile, bandwidth)
+            print(row(name, records[name]), flush=True)
+        except Exception as error:  # the other cases are still worth their time
+            failures.append(f"{name}: {error!r}")
+            print(f"| `{name}` | failed: {type(error).__name__} |", flush=True)
+    print()
+    summarise(records)
+    if options.json:
+        options.json.write_text(json.dumps({"machine": machine, "bytes_per_microsecond": bandwidth, "cases": records}))
+    raise SystemExit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

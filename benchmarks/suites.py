@@ -1,26 +1,16 @@
 """What is timed: each op's inputs, and the fastest form that we know of the same thing in plain PyTorch."""
 
+import importlib
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import more_ops
 import torch
+from case import Case
 from torch.nn import functional
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import programs
-
-
-@dataclass
-class Case:
-    op: Callable
-    peer: Callable
-    args: tuple
-    trained: int | None = None  # how many float inputs get a gradient; all by default
-    linear: bool = False  # the backward need not read the inputs
-    compiles: bool = True  # torch.compile finishes in reasonable time
 
 
 def rotate(x, cos, sin):
@@ -216,3 +206,9 @@ def others(scale, dtype):
             (torch.randn(8 * rows, 64), torch.randn(64, 64), torch.randn(64)),
         ),
     }
+
+
+def library(scale, dtype):
+    """`opwright.library`. Each file `library_*.py` has the cases of one field."""
+    fields = [importlib.import_module(path.stem) for path in sorted(Path(__file__).parent.glob("library_*.py"))]
+    return {name: build for field in fields for name, build in field.cases(scale, dtype).items()}
