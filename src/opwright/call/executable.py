@@ -71,14 +71,14 @@ def executable_for(function: Function, specialisation: Specialisation, target: T
             plan = codegen.compile_plan(function, specialisation, target)
             host_code = llvm.compile_object(entry.source(function, specialisation, plan), level=0)
             cache.write(key, [*serialise.dump(plan), host_code])
-        found = _loaded[key, device] = Executable(function, plan, host_code, device)
+        found = _loaded[key, device] = Executable(function, plan, host_code, device, key)
         _counts["loaded" if stored or offered else "compiled"] += 1
     return found
 
 
 class Executable:
-    def __init__(self, function: Function, plan: Plan, host_code: bytes, device: Device) -> None:
-        self.name, self.plan, self.device = function.name, plan, device
+    def __init__(self, function: Function, plan: Plan, host_code: bytes, device: Device, key: str = "") -> None:
+        self.name, self.plan, self.device, self.key = function.name, plan, device, key
         self.results = [(entry.caller_dtype(buffer), len(caller_shape(buffer))) for buffer in function.outputs]
         self.results += [(dtypes.uint8, 1)] * bool(plan.scratch)
         self.entry = jit.Library(host_code)

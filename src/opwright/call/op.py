@@ -229,6 +229,10 @@ def packed(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
+def listed(results: Any) -> list[Any]:
+    return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
+
+
 def _accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)

@@ -12,13 +12,16 @@ from opwright.call.arrays import TENSOR, Host, view_of
 from opwright.call.executable import compiling, executable_for
 from opwright.call.recipe import Recipe
 from opwright.call.specialise import specialise
+from opwright.dtypes import DType
 from opwright.errors import CompileError
 from opwright.frontend import Lowered
+from opwright.ir.expr import Var
 from opwright.ir.nodes import Function
 from opwright.ir.plan import Specialisation, Target
 from opwright.runtime import buffer, tensor
 from opwright.runtime.device import Device
 from opwright.transform import batching, derivatives
+from opwright.transform.scalars import shaping, stored
 
 Marks = tuple[bool, ...]
 
@@ -109,6 +112,9 @@ class Program:
     def batched(self, mapped: Marks) -> Program:
         return self._program(("batched", mapped), lambda: batching.batched(self.function, mapped))
 
+    def stored(self, types: tuple[DType | None, ...]) -> Program:
+        return self._program(("stored", types), lambda: stored(self.function, types))
+
     def saving_forward(self, active: Marks) -> tuple[Program, tuple[int, ...]]:
         saving = self._saving(active)
         unchanged = saving.forward is self.function
@@ -132,6 +138,10 @@ class Program:
     @functools.cached_property
     def read(self) -> frozenset[int]:
         return frozenset(at for at, each in enumerate(self.function.inputs) if each in self.function.body.uses)
+
+    @functools.cached_property
+    def shaping(self) -> frozenset[Var]:
+        return shaping(self.function)
 
     def _saving(self, active: Marks) -> derivatives.Saving:
         saving: derivatives.Saving = self._derive(

@@ -144,6 +144,15 @@ class Recipe:
                 classes.append(NumberArgument(NUMBERS[form]) if isinstance(form, str) else form)
         return self.op._lowered(classes)
 
+    def lined_up(self, tensors: Sequence[Any], mapped: Sequence[bool]) -> list[Any] | None:
+        """With their leading, mapped axis as the op's first batch axis, or None if one of them has no `...`."""
+        rows = list(zip(tensors, mapped, self.given, strict=True))
+        if not all(each.entry and each.entry.batched for _, is_mapped, each in rows if is_mapped):
+            return None
+        ranks = [tensor.ndim - len(each.axes) - is_mapped for tensor, is_mapped, each in rows]
+        gaps = [(max(ranks) - rank) * is_mapped for rank, is_mapped in zip(ranks, mapped, strict=True)]
+        return [t[(slice(None), *[None] * gap)] if gap else t for t, gap in zip(tensors, gaps, strict=True)]
+
     def program(self, inputs: Sequence[Meta]) -> Program:
         program = self.typed(inputs)[1]
         for name, *marks in self.steps:

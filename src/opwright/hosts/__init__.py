@@ -45,5 +45,6 @@ class _Attaching:
 
 
 ATTACHMENTS["torch"] = "opwright.hosts.torch"
+ATTACHMENTS["jax"] = "opwright.hosts.jax"
 sys.meta_path.insert(0, _Watcher())
 attach_hosts()

@@ -103,11 +103,13 @@ def sum_type(dtype: DType) -> DType:
 
 
 def as_dtype(value: object) -> DType | None:
-    """The dtype that one of ours, NumPy's or PyTorch's names, or None if `value` is not a dtype."""
+    """The dtype that one of ours, NumPy's, PyTorch's or JAX's names, or None if `value` is not a dtype."""
     if isinstance(value, DType):
         return value
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return dtypes.from_numpy(np.dtype(value))
+    if isinstance(value, type) and type(value).__module__.startswith("jax.") and hasattr(value, "dtype"):
+        return as_dtype(value.dtype)  # such as `jnp.float32`
     if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
         return dtypes.ALL.get(str(value).removeprefix("torch."))
     return None

@@ -12,14 +12,15 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from opwright.call import derivable
 from opwright.call.arrays import FRAMEWORKS, Host
 from opwright.call.invocation import Invocation, Shaped
-from opwright.call.op import packed
+from opwright.call.op import listed, packed
 from opwright.call.program import Marks, Program
 from opwright.call.specialise import scalar_format
 from opwright.frontend import Lowered
 from opwright.hosts.torch import state, written
-from opwright.hosts.torch.operators import LIBRARY, Call, Operator, dispatch, listed
+from opwright.hosts.torch.operators import LIBRARY, Call, Operator, dispatch
 from opwright.hosts.torch.state import has_tangent, is_differentiable, needs_gradient
 from opwright.language.definition import Definition
 from opwright.runtime.device import Device
@@ -270,15 +271,7 @@ def _stand_in(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 
 def _check_derivable(ctx: Any, *, forward: bool) -> None:
-    definition = ctx.call.recipe.op.definition
-    missing, method = ("tangent", "register_tangent") if forward else ("gradient", "register_backward")
-    if definition.extern:
-        raise NotImplementedError(f"{definition.name} is an extern op and has no {missing}; give it one with {method}")
-    if forward and ctx.written[0]:
-        problem = "has a written backward, and the forward derivative of its body might not agree with that"
-        raise NotImplementedError(f"{definition.name} {problem}; use reverse mode, or {method}")
-    if refusal := ctx.lowered.refusal(forward=forward):
-        raise refusal
+    derivable.check(ctx.call.recipe.op.definition, ctx.lowered, forward=forward, has_backward=bool(ctx.written[0]))
     _check_unchanged(ctx.lowered)
 
 

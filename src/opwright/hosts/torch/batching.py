@@ -11,7 +11,6 @@ import torch
 from opwright.call.op import packed
 from opwright.hosts.torch import state
 from opwright.hosts.torch.operators import LIBRARY, Call, Operator, dispatch
-from opwright.language.definition import Parameter
 
 
 def register(operator: Operator) -> None:
@@ -34,11 +33,9 @@ def _rule(operator: Operator, info: Any, in_dims: Sequence[int | None], *args: A
     call = Call(recipe.then("batched", mapped), tensors, numbers)
     metas = state.metas(definition.name, tensors)
     outputs = call.recipe.outputs(metas, numbers, state.SYMBOLIC)  # so that errors are about the shapes of one slice
-    is_batch = not recipe.steps and all(
-        each.entry and each.entry.batched for each, m in zip(given, mapped, strict=True) if m
-    )
-    if is_batch and not call.recipe.typed(metas, state.SYMBOLIC)[0].uses_batch_index:
-        results = dispatch(Call(recipe, _lined_up(tensors, mapped, given), numbers), operator.count)
+    lined_up = None if recipe.steps else recipe.lined_up(tensors, mapped)
+    if lined_up and not call.recipe.typed(metas, state.SYMBOLIC)[0].uses_batch_index:
+        results = dispatch(Call(recipe, lined_up, numbers), operator.count)
     elif not definition.extern:
         results = dispatch(call, operator.count)
     elif info.batch_size == 0:
@@ -48,10 +45,3 @@ def _rule(operator: Operator, info: Any, in_dims: Sequence[int | None], *args: A
         rows = [dispatch(Call(recipe, each, numbers), operator.count) for each in slices]
         results = list(map(torch.stack, zip(*rows, strict=True)))
     return packed(results), packed([0] * len(results))
-
-
-def _lined_up(tensors: Sequence[Any], mapped: Sequence[bool], given: Sequence[Parameter]) -> list[Any]:
-    """With the mapped axis before all batch axes that any of them has."""
-    ranks = [t.ndim - len(each.axes) - m for t, m, each in zip(tensors, mapped, given, strict=True)]
-    rows = zip(tensors, mapped, ranks, strict=True)
-    return [t[(slice(None), *[None] * (max(ranks) - rank))] if m and rank < max(ranks) else t for t, m, rank in rows]

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from opwright.call import overlap
-from opwright.call.op import packed
+from opwright.call.op import listed, packed
 from opwright.call.program import Program
 from opwright.call.recipe import is_current
 from opwright.call.route import remember
 from opwright.call.specialise import scalar_format
 from opwright.hosts.torch import state
-from opwright.hosts.torch.operators import LIBRARY, Call, Operator, family_of, listed
+from opwright.hosts.torch.operators import LIBRARY, Call, Operator, family_of
 from opwright.hosts.torch.tensors import TORCH
 
 _programs: dict[Hashable, Program] = {}

@@ -17,7 +17,7 @@ import torch
 
 from opwright.call import Op
 from opwright.call.fingerprint import Fingerprint, fingerprint
-from opwright.call.op import LIVE
+from opwright.call.op import LIVE, listed
 from opwright.call.recipe import Form, Recipe
 from opwright.call.route import MISS, remember
 from opwright.frontend import ConstArgument
@@ -123,10 +123,6 @@ def dispatch(call: Call, count: int) -> list[Any]:
         return listed(operator.overload(recipe.text, *call.tensors, *call.numbers))
     values = zip(recipe.op._kinds, constants, recipe.arguments(call.tensors, call.numbers).values(), strict=True)
     return listed(operator.overload(*[constant if kind == "const" else value for kind, constant, value in values]))
-
-
-def listed(results: Any) -> list[Any]:
-    return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
 
 
 def family_of(op: Op, *, afresh: bool = False) -> Family:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,10 @@ import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import coerce_cinterpreter
 
+from opwright.call import derivable
+from opwright.call.op import listed
 from opwright.call.recipe import Recipe
-from opwright.hosts.torch.operators import Call, listed
+from opwright.hosts.torch.operators import Call
 from opwright.hosts.torch.state import is_differentiable
 
 Tensors = Sequence[Any]
@@ -27,17 +28,13 @@ _KEYS_OFF_IN_A_LEVEL = """
 def gradients(backward: Callable[..., Any], call: Call, outputs: Tensors, cotangents: Tensors) -> list[Any]:
     """One for each of the call's tensors."""
     definition = call.recipe.op.definition
-    where, names = f"the backward of {definition.name}", [each.name for each in definition.tensors]
+    where = f"the backward of {definition.name}"
 
     def rule(grads: Tensors, outputs: Tensors, inputs: Tensors) -> list[Any]:
         arguments = call.recipe.arguments(inputs, call.numbers)
         returned = backward(tuple(grads), tuple(outputs), *arguments.values())
-        returned = returned if isinstance(returned, tuple | list) else (returned,)
-        if len(returned) != len(names):
-            raise TypeError(
-                f"{where} must return a gradient or None for each of {', '.join(names)}, not {len(returned)}"
-            )
-        pairs = [(name, each) for name, each in zip(names, returned, strict=True) if torch.is_tensor(arguments[name])]
+        named = derivable.gradients_by_name(definition, returned)
+        pairs = [(name, each) for name, each in named.items() if torch.is_tensor(arguments[name])]
         found = [_fitted(where, name, each, arguments[name], is_gradient=True) for name, each in pairs]
         return _filled(found, inputs) if call.recipe.steps else found
 
@@ -100,10 +97,7 @@ def _fitted(where: str, name: str, found: Any, like: Any, *, is_gradient: bool) 
         return None
     if not isinstance(found, torch.Tensor):
         raise TypeError(f"{where} returned a {type(found).__name__} for {name}, instead of a torch.Tensor or None")
-    small, large = (like, found) if is_gradient else (found, like)
-    pairs = itertools.zip_longest(reversed(small.shape), reversed(large.shape), fillvalue=None)
-    if any(theirs is None or not (ours is None or ours == theirs or ours == 1) for ours, theirs in pairs):
-        raise ValueError(f"{where} returned the shape {tuple(found.shape)} for {name}, which has {tuple(like.shape)}")
+    derivable.check_shape(where, name, found.shape, like.shape, is_gradient=is_gradient)
     if found.shape == like.shape and (is_gradient or found.dtype == like.dtype):
         return found
     return found.sum_to_size(like.shape) if is_gradient else found.to(like.dtype).expand_as(like)

@@ -1,0 +1,83 @@
+"""Running the primitive: its place in an XLA program, and eager calls."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir, xla
+
+from opwright import dtypes
+from opwright.call import status
+from opwright.call.specialise import scalar_format
+from opwright.hosts.jax import handler, written
+from opwright.hosts.jax.primitive import Call, call_p
+from opwright.runtime.device import cuda, host
+
+_REPORT = re.compile(r"opwright (\w+Error): (.*)", re.DOTALL)
+
+
+def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+    wanted = call.results(context.avals_in)
+    views, mutated = call.views(context.avals_in), call.program.mutated
+    is_shard = bool(getattr(context.module_context.axis_context, "manual_axes", None))
+
+    def compute(*operands: Any) -> Sequence[Any]:
+        operands = tuple([each.astype(dtypes.to_numpy(view.dtype)) for each, view in zip(operands, views, strict=True)])
+        results = [jax.ShapeDtypeStruct(shape, dtypes.to_numpy(dtype)) for dtype, shape in wanted]
+        if platform in call.op._kernels and not call.steps:
+            found = written.run_kernel(call, operands, results)
+        else:
+            indices = [each.local_hardware_id for each in jax.local_devices(backend=platform)]
+            devices = list(map(cuda, indices)) if platform == "cuda" else [host()]
+            target, words, scratch = handler.prepare(call.program, views, call.scalars, devices, defers=is_shard)
+            count, extra = len(results) - len(mutated), [jax.ShapeDtypeStruct((n,), np.uint8) for n in scratch]
+            results[count:count] = extra
+            aliases = {operand: at for at, operand in enumerate(mutated, count + len(extra))}
+            found = list(jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*operands, words=words))
+            found = found[:count] + found[count + len(extra) :]
+        return [each.astype(aval.dtype) for each, aval in zip(found, context.avals_out, strict=True)]
+
+    with jax.enable_x64(True):  # the kernels have 64-bit types, whatever the caller sees
+        return mlir.lower_fun(compute)(context, *operands)
+
+
+def _run(*operands: Any, call: Call) -> Sequence[Any]:
+    """Scalars become operands, or else XLA would compile a program for each value."""
+    owners = {each for operand in operands if isinstance(operand, jax.Array) for each in operand.devices()}
+    gpus = [cuda(each.local_hardware_id) for each in owners if each.platform == "gpu"]
+    for device in gpus or [host()]:
+        status.raise_pending(device)
+    numbers = []
+    if call.scalars and not (call.op._kernels and not call.steps):
+        program = call.program
+        scalars = program.function.scalars
+        values = struct.unpack(scalar_format(program.function), call.scalars)
+        types = tuple([None if var in program.shaping else var.dtype for var in scalars])
+        numbers = [np.array(value, dtype.name) for value, dtype in zip(values, types, strict=True) if dtype]
+        kept = b"".join(call.scalars[8 * at : 8 * at + 8] for at, dtype in enumerate(types) if not dtype)
+        call = replace(call.then("stored", types), scalars=kept, plain=None) if numbers else call
+    try:
+        with jax.enable_x64(bool(numbers) or call.is_wide):
+            results: Sequence[Any] = xla.apply_primitive(call_p, *operands, *numbers, call=call)
+        if not gpus or status.every_call_waits():
+            jax.block_until_ready(results)
+            for device in gpus:
+                status.raise_pending(device)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if match := _REPORT.search(str(error)):
+            raise getattr(builtins, match[1])(match[2]) from None
+        raise
+    return results
+
+
+call_p.def_impl(_run)
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(call_p, functools.partial(_lower, _platform), _platform, cacheable=False)
