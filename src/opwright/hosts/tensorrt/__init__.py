@@ -1,0 +1,1 @@
+"""TensorRT as a host. `opwright.tensorrt` is its public face."""
