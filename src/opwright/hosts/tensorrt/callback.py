@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from opwright.call.op import Op
+from opwright.call.op import Op, listed
 from opwright.hosts.tensorrt.descriptors import our_dtype
-from opwright.hosts.torch.operators import listed
 from opwright.hosts.torch.state import THEIRS
 
 
