@@ -14,6 +14,14 @@ BOTH = pytest.mark.parametrize("mode", [lambda function: function, jax.jit], ids
 GAIN = 2
 
 
+@ow.op("n -> ()")
+def folded(x, k: int):
+    sums = ow.zeros(k)
+    for i in range(len(x)):
+        sums[i % k] += x[i]
+    return ow.max(sums)
+
+
 @BOTH
 def test_results_are_those_of_numpy_arrays(device, mode):
     def several(x, y):
@@ -93,6 +101,16 @@ def test_refs_are_mutated(device, mode):
     assert_allclose([each[...] for each in refs], wanted, atol=1e-5)
 
 
+def test_an_extern_op_mutates_a_ref(device):
+    @ow.extern(mutates="x", arrays="numpy")
+    def double(x):
+        x *= 2
+
+    x = jnp.array(X)
+    double(ref := jax.new_ref(x))
+    assert_array_equal([x, ref[...]], [X, 2 * X])
+
+
 def test_sizes_that_depend_on_the_data(device):
     x = jnp.array(X[0])
     assert_array_equal(programs.keep_positive(x), X[0][X[0] > 0])
@@ -110,6 +128,8 @@ def test_sizes_that_depend_on_the_data(device):
         (lambda x: programs.softmax(x, x), TypeError, r"scale is declared as float, but .* float32\[5,12\]"),
         (lambda x: programs.scale_mul(x, [1]), TypeError, "y is a tensor parameter, but got a list"),
         (lambda x: programs.add_one(jax.random.key(0)), TypeError, "x has the dtype key"),
+        (lambda x: programs.scale_mul(x, np.int64(2**40)), ValueError, "y has values that do not fit in int32"),
+        (lambda x: folded(x[0], x.argmax()), ow.CompileError, "(?s)folded: .*JAX traces k.*static_argnames"),
         (lambda x: programs.add_one(x, x), TypeError, "add_one: too many"),
         (lambda x: programs.adamw(x, x, x, x, 1, 0.1), ValueError, "adamw: p is mutated.*jax.new_ref"),
         (lambda x: programs.adamw(*[jax.new_ref(x)] * 4, 1, 0.1), ValueError, "adamw: .*one ref"),

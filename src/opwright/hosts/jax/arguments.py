@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from opwright.call import Op
+from opwright.call.invocation import constant_key
 from opwright.call.op import packed
+from opwright.call.route import remember
 from opwright.hosts.jax import batching, derivatives, lowering  # noqa: F401  # they register the primitive's rules
 from opwright.hosts.jax.primitive import Call, bind
 from opwright.language import binding
@@ -28,10 +30,13 @@ def enter(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise
     values = {each: _accepted(definition, each, value) for each, value in given.items()}
     arrays = {each.name: value for each, value in values.items() if isinstance(value, jax.Array)}
-    strong = [value.dtype for each, value in values.items() if each.kind == "tensor" and _is_strong(value)]
-    stand_ins = {each.name: _stand_in(each, value, strong) for each, value in values.items()}
-    bound = definition.bound(stand_ins.values())
-    call = Call.of(op, binding.bind(definition, bound.args, bound.kwargs), arrays)
+    seen = [jax.typeof(value) if each.name in arrays else constant_key(value) for each, value in values.items()]
+    key, calls = (jax.config.jax_enable_x64, *seen), op._hosted.setdefault("jax", {})
+    call = calls.get(key)
+    if not (call and call.root.origin.dependencies.unchanged()):
+        strong = [value.dtype for each, value in values.items() if each.kind == "tensor" and _is_strong(value)]
+        bound = definition.bound([_stand_in(each, value, strong) for each, value in values.items()])
+        call = remember(calls, key, Call.of(op, binding.bind(definition, bound.args, bound.kwargs), arrays))
     refs = [value for each, value in given.items() if each.mutated and value is not None]
     if len(set(map(id, refs))) < len(refs):
         raise ValueError(f"{definition.name}: two of {', '.join(definition.mutates)} are mutated, but they are one ref")
@@ -57,11 +62,7 @@ def _accepted(definition: Definition, parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, jax.Array):
         if kind != "tensor" or value is None or binding.is_number(value):
             return value
-        if not (isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")):
-            raise TypeError(f"{where} is a tensor parameter, but got a {type(value).__name__}")
-        if isinstance(value, np.ma.MaskedArray):
-            raise TypeError(f"{where} is a masked array, whose mask an op would ignore; pass its `.filled(...)`")
-        return jnp.asarray(value) if isinstance(value, np.ndarray | np.generic) else jnp.from_dlpack(value)
+        return _adopted(where, value)
     if kind == "tensor":
         return value
     is_traced = isinstance(value, jax.core.Tracer)
@@ -71,6 +72,19 @@ def _accepted(definition: Definition, parameter: Parameter, value: Any) -> Any:
     if value.ndim or not any(jnp.issubdtype(value.dtype, each) for each in _KINDS[kind]):
         raise TypeError(f"{where} is declared as {kind}, but the argument is {jax.typeof(value).str_short()}")
     return value if is_traced or kind == "float" else value.item()
+
+
+def _adopted(where: str, value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{where} is a masked array, whose mask an op would ignore; pass its `.filled(...)`")
+    if not isinstance(value, np.ndarray | np.generic):
+        if not hasattr(value, "__dlpack__"):
+            raise TypeError(f"{where} is a tensor parameter, but got a {type(value).__name__}")
+        return jnp.from_dlpack(value)
+    narrow = jax.dtypes.canonicalize_dtype(value.dtype)
+    if narrow.kind in "iu" and narrow != value.dtype and np.any(value.astype(narrow) != value):
+        raise ValueError(f"{where} has values that do not fit in {narrow}; turn on jax_enable_x64")
+    return jnp.asarray(value)
 
 
 def _is_strong(value: Any) -> bool:

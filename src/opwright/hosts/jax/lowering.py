@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import functools
 import re
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from jax.interpreters import mlir, xla
 
 from opwright import dtypes
 from opwright.call import status
-from opwright.call.specialise import scalar_format
+from opwright.errors import CompileError
 from opwright.hosts.jax import handler, written
 from opwright.hosts.jax.primitive import Call, call_p
 from opwright.runtime.device import cuda, host
@@ -45,29 +44,27 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
             found = found[:count] + found[count + len(extra) :]
         return [each.astype(aval.dtype) for each, aval in zip(found, context.avals_out, strict=True)]
 
-    with jax.enable_x64(True):  # the kernels have 64-bit types, whatever the caller sees
-        return mlir.lower_fun(compute)(context, *operands)
+    try:
+        with jax.enable_x64(True):  # the kernels have 64-bit types, whatever the caller sees
+            return mlir.lower_fun(compute)(context, *operands)
+    except CompileError as error:
+        if not call.traced:
+            raise
+        hint = f"JAX traces {', '.join(call.traced)}, which makes it data. Under jit, list a size in static_argnames."
+        raise CompileError(f"{call.name}: {error.problem}", error.span, f"{error.hint or ''} {hint}".strip()) from None
 
 
 def _run(*operands: Any, call: Call) -> Sequence[Any]:
-    """Scalars become operands, or else XLA would compile a program for each value."""
+    """A call on the CPU waits, so that a failed check is raised here and with its own type."""
     owners = {each for operand in operands if isinstance(operand, jax.Array) for each in operand.devices()}
     gpus = [cuda(each.local_hardware_id) for each in owners if each.platform == "gpu"]
     for device in gpus or [host()]:
         status.raise_pending(device)
-    numbers = []
-    if call.scalars and not (call.op._kernels and not call.steps):
-        program = call.program
-        scalars = program.function.scalars
-        values = struct.unpack(scalar_format(program.function), call.scalars)
-        types = tuple([None if var in program.shaping else var.dtype for var in scalars])
-        numbers = [np.array(value, dtype.name) for value, dtype in zip(values, types, strict=True) if dtype]
-        kept = b"".join(call.scalars[8 * at : 8 * at + 8] for at, dtype in enumerate(types) if not dtype)
-        call = replace(call.then("stored", types), scalars=kept, plain=None) if numbers else call
+    call, numbers = (call, []) if call.op._kernels and not call.steps else _with_stored_scalars(call)
     try:
         with jax.enable_x64(bool(numbers) or call.is_wide):
             results: Sequence[Any] = xla.apply_primitive(call_p, *operands, *numbers, call=call)
-        if not gpus or status.every_call_waits():
+        if not gpus or call.root.origin.counts or status.every_call_waits():
             jax.block_until_ready(results)
             for device in gpus:
                 status.raise_pending(device)
@@ -76,6 +73,17 @@ def _run(*operands: Any, call: Call) -> Sequence[Any]:
             raise getattr(builtins, match[1])(match[2]) from None
         raise
     return results
+
+
+@functools.lru_cache(256)
+def _with_stored_scalars(call: Call) -> tuple[Call, list[Any]]:
+    """Makes operands of them, or else XLA would compile a program for each value."""
+    program = call.program
+    types = tuple([None if var in program.shaping else var.dtype for var in program.function.scalars])
+    words = [(dtype, call.scalars[8 * at : 8 * at + 8]) for at, dtype in enumerate(types)]
+    numbers = [np.frombuffer(word, dtype.name, 1).reshape(()) for dtype, word in words if dtype]
+    kept = b"".join(word for dtype, word in words if not dtype)
+    return replace(call.then("stored", types), scalars=kept, plain=None) if numbers else call, numbers
 
 
 call_p.def_impl(_run)

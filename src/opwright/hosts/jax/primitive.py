@@ -40,6 +40,7 @@ class Call:
     """
 
     root: Program
+    token: str  # the op's, which changes when a kernel or a derivative is registered
     scalars: bytes
     is_wide: bool  # whether JAX had 64-bit types on
     names: tuple[str, ...] = field(compare=False)  # of the parameters that the root's inputs are
@@ -74,7 +75,7 @@ class Call:
         known = [number for number, dtype in zip(numbers, types, strict=True) if not dtype]
         scalars = struct.pack(specialise.scalar_format(root.function), *known)
         static = {**arguments, **dict.fromkeys(tensors)}
-        return Call(root, scalars, jax.config.jax_enable_x64, (*tensors, *cells), static)
+        return Call(root, op._token, scalars, jax.config.jax_enable_x64, (*tensors, *cells), static)
 
     def __repr__(self) -> str:
         return ".".join([self.name, *[step[0] for step in self.steps]])
@@ -86,6 +87,11 @@ class Call:
     @property
     def name(self) -> str:
         return self.root.function.name
+
+    @property
+    def traced(self) -> tuple[str, ...]:
+        """The parameters that count as numbers, but are operands."""
+        return self.names[len(self.root.recipe.given) :]
 
     @functools.cached_property
     def program(self) -> Program:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from opwright.call import derivable
 from opwright.call.op import listed
@@ -95,19 +94,23 @@ def _fitted(where: str, name: str, found: Any, like: Any, *, is_gradient: bool =
 
 def run_kernel(call: Call, operands: Arrays, results: Arrays) -> Arrays:
     """The kernel is Python code, so XLA has to call back."""
+    from jax.experimental.buffer_callback import buffer_callback  # here, so that other ops do not depend on it
+
     first = len(results) - len(call.program.mutated)
     aliases = {operand: at for at, operand in enumerate(call.program.mutated, first)}
-    callback = buffer_callback(functools.partial(_on_buffers, call), results, input_output_aliases=aliases)
+    callback = buffer_callback(functools.partial(_on_buffers, call, aliases), results, input_output_aliases=aliases)
     return list(callback(*operands))
 
 
-def _on_buffers(call: Call, context: Any, results: Arrays, *operands: Any) -> None:
+def _on_buffers(call: Call, aliases: dict[int, int], context: Any, results: Arrays, *operands: Any) -> None:
     inputs, outputs = [list(map(Tensor.from_dlpack, group)) for group in (operands, results)]
+    for operand, result in aliases.items():  # the same memory, but writable
+        inputs[operand] = outputs[result]
     device, arguments = outputs[0].device, call.given(inputs)
     if device.kind == "cuda":
         with cuda.current(device.driver.context):  # type: ignore[attr-defined]
             cuda.call("cuStreamSynchronize", context.stream)
-    for name in call.names[len(call.root.recipe.given) :]:
+    for name in call.traced:
         arguments[name] = type(call.arguments[name])(arguments[name].to_numpy().item())
     found = listed(call.op._run(tuple(arguments.values())))
     if counts := call.root.origin.counts:
