@@ -67,22 +67,9 @@ def interleaved_swap(x):
     return out
 
 
-@ow.op("... n -> ... n")
-def dropout(x, p: float = 0.0, seed: int = 1):
-    keep = ow.random(seed, ow.batch_index() * len(x) + ow.arange(len(x))) >= p
-    return ow.where(keep, x / (1 - p), 0)
-
-
 @ow.op("... d, k d -> ...")
 def nearest(point, centres):
     return ow.argmin(ow.sum((centres - point) ** 2, axis=1))
-
-
-@ow.op("... d, ... t d, ... t d -> ... d")
-def attend(query, keys, values):
-    scores = keys @ query * len(query) ** -0.5
-    weights = ow.exp(scores - ow.max(scores))
-    return weights @ values / ow.sum(weights)
 
 
 @ow.op("... t d, ... t d -> ... t d")

@@ -80,7 +80,9 @@ def measure(case, gpu, with_compile):
         functions["torch.compile"] = torch.compile(case.peer, dynamic=False)
     result = arrays(case.op(*copies(case.args)))
     moved, own = case.moved or size(case.args, result), {name: copies(case.args) for name in functions}
-    yield moved, compare({name: lambda f=f, args=own[name]: f(*args) for name, f in functions.items()}, gpu)
+    # An op that returns nothing is judged by what it leaves in its arguments.
+    calls = {name: lambda f=f, args=own[name]: arrays(f(*args)) or args for name, f in functions.items()}
+    yield moved, compare(calls, gpu)
     trained = trained_arrays(case, case.args)
     if trained and result[0].is_floating_point():
         seeds = [torch.randn_like(each) for each in result[: case.seeded]]
@@ -126,7 +128,7 @@ def summarise(records):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns; by default, the whole suite")
-    parser.add_argument("--suite", choices=["gallery", "others", "library"], default="gallery")
+    parser.add_argument("--suite", choices=["gallery", "others", "library", "sweep"], default="gallery")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--deterministic", action="store_true", help="ask all contenders for repeatable results")

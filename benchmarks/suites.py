@@ -4,6 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
+import library_language_models
 import more_ops
 import torch
 from case import Case
@@ -141,9 +142,6 @@ def others(scale, dtype):
     def laplacian(x):
         return x[..., :-2, 1:-1] + x[..., 2:, 1:-1] + x[..., 1:-1, :-2] + x[..., 1:-1, 2:] - 4 * x[..., 1:-1, 1:-1]
 
-    def attend(query, keys, values):
-        return functional.scaled_dot_product_attention(query[:, :, None], keys, values)[:, :, 0]
-
     def gated_state(gate, x):
         return doubling_scan(gate.sigmoid(), (1 - gate.sigmoid()) * x, dim=1)
 
@@ -188,12 +186,8 @@ def others(scale, dtype):
             (normal(32 * rows, 128),),
             linear=True,
         ),
-        "dropout": lambda: Case(more_ops.dropout, functional.dropout, (normal(rows, 4096), 1e-4), linear=True),
         "nearest": lambda: Case(
             more_ops.nearest, lambda x, c: torch.cdist(x, c).argmin(1), (torch.randn(16 * rows, 3), torch.randn(256, 3))
-        ),
-        "attend": lambda: Case(
-            more_ops.attend, attend, (normal(2 * scale, 32, 128), *normal(2, 2 * scale, 32, 512, 128))
         ),
         "gated_state": lambda: Case(more_ops.gated_state, gated_state, tuple(torch.randn(2, 2 * scale, 512, 2048))),
         "top_k": lambda: Case(programs.top_k, lambda x, k: tuple(x.topk(k)), (torch.randn(4 * rows, 256), 8)),
@@ -212,3 +206,18 @@ def library(scale, dtype):
     """`opwright.library`. Each file `library_*.py` has the cases of one field."""
     fields = [importlib.import_module(path.stem) for path in sorted(Path(__file__).parent.glob("library_*.py"))]
     return {name: build for field in fields for name, build in field.cases(scale, dtype).items()}
+
+
+def sweep(scale, dtype):
+    """Row ops of the library, as `op/rows/length`: one row, a few, and as many as make a large array."""
+    lengths = (7, 33, 127, 1000, 4097, 12288, 50257, 1_000_003)
+    most = {n: (scale << 22) // n for n in lengths}
+    shapes = dict.fromkeys((min(rows, most[n]), n) for n in lengths for rows in (1, 16, 512, most[n]))
+    builders = [getattr(library_language_models, name) for name in ("softmax", "layer_norm", "cross_entropy")]
+    return {
+        f"{build.__name__}/{shape[0]}/{shape[1]}": lambda build=build, shape=shape: build(
+            torch.randn(shape, dtype=dtype)
+        )
+        for build in builders
+        for shape in shapes
+    }

@@ -1,9 +1,144 @@
 """The layers of a language model that are not matrix products."""
 
+import math
+
 import opwright as ow
+
+# Norms and activations
+
+
+@ow.op("... d, d -> ... d")
+def rms_norm(x, weight=None, eps: float = 1e-6):
+    """Divides each row by its root mean square, and multiplies it by `weight`."""
+    y = x * ow.rsqrt(ow.mean(x * x) + eps)
+    return y if weight is None else y * weight
+
+
+@ow.op("... d, ... d, d -> ... d, ... d", out_dtype=("x", "residual"))
+def add_rms_norm(x, residual, weight=None, eps: float = 1e-6):
+    """Returns the `rms_norm` of `x + residual` in the dtype of `x`, and that sum in the dtype of `residual`."""
+    total = (x + residual).astype(residual.dtype)
+    return rms_norm(total, weight, eps), total
+
+
+@ow.op("... d, d, d -> ... d")
+def layer_norm(x, weight=None, bias=None, eps: float = 1e-5):
+    """Gives each row mean 0 and variance 1, then applies `weight` and `bias`."""
+    y = rms_norm(x - ow.mean(x), weight, eps)
+    return y if bias is None else y + bias
+
+
+@ow.op("... n -> ... n")
+def softmax(x):
+    """Of each row."""
+    exponentials = ow.exp(x - ow.max(x))
+    return exponentials / ow.sum(exponentials)
 
 
 @ow.op
 def swiglu(gate, up):
     """`silu(gate) * up`."""
     return gate * ow.sigmoid(gate) * up
+
+
+@ow.op
+def geglu(gate, up, approximate: ow.Const[str] = "none"):
+    """`gelu(gate) * up`. `approximate` is "none" or "tanh"."""
+    assert approximate in ("none", "tanh"), 'approximate must be "none" or "tanh"'
+    if approximate == "tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z)
+        return gate * ow.sigmoid(math.sqrt(8 / math.pi) * gate * (1 + 0.044715 * gate * gate)) * up
+    return gate * (0.5 + 0.5 * ow.erf(gate * math.sqrt(0.5))) * up
+
+
+# Along the sequence
+
+
+@ow.op("... (2 * h), ... h, ... h -> ... (2 * h)", out_dtype="x")
+def rope(x, cos, sin, interleaved: ow.Const[bool] = False):
+    """Turns pairs of a row's elements by an angle each. They are half a row apart, or neighbours if `interleaved`."""
+    a, b = (x[0::2], x[1::2]) if interleaved else (x[: len(cos)], x[len(cos) :])
+    out = ow.empty_like(x)
+    first, second = (out[0::2], out[1::2]) if interleaved else (out[: len(cos)], out[len(cos) :])
+    first[:] = a * cos - b * sin
+    second[:] = b * cos + a * sin
+    return out
+
+
+@ow.op("... t, ... width, ... -> ... t", out_dtype="x")
+def causal_conv1d(x, weight, bias=None, activation: ow.Const[str | None] = None):
+    """Filters each channel with its own `weight`, whose last tap meets the present. `activation` is None or "silu"."""
+    assert activation in (None, "silu"), 'activation must be None or "silu"'
+    out = ow.empty_like(x)
+    for t in ow.foreach(len(x)):
+        total = 0.0 if bias is None else bias
+        for lag in range(len(weight)):
+            if t >= lag:
+                total += weight[-1 - lag] * x[t - lag]
+        out[t] = total * ow.sigmoid(total) if activation else total
+    return out
+
+
+@ow.op("... heads d, ... heads e, pages size heads d, pages size heads e, ... ->", mutates=("key_cache", "value_cache"))
+def append_paged_kv_cache(key, value, key_cache, value_cache, slot_mapping):
+    """Stores each token's keys and values at its slot, `page * size + offset`. A negative slot skips the token."""
+    if slot_mapping >= 0:
+        page, offset = divmod(slot_mapping, key_cache.shape[1])
+        key_cache[page, offset] = key
+        value_cache[page, offset] = value
+
+
+@ow.op("... heads d, ... t d, ... t e, ... -> ... heads e", out_dtype="query")
+def single_query_attention(query, key, value, length=None, scale: ow.Const[float | None] = None):
+    """Attention of one token, with the `heads` that share these keys and values, over the first `length` of them.
+
+    `scale` is `d ** -0.5` by default. A length of 0 gives zeros.
+    """
+    if length is not None:
+        assert 0 <= length <= len(key), "length must be from 0 to the number of keys"
+        key, value = key[:length], value[:length]
+    scores = query @ key.T * (query.shape[1] ** -0.5 if scale is None else scale)
+    return softmax(scores) @ value
+
+
+# Over classes and experts
+
+
+@ow.op("... classes, ..., classes -> ...", out_dtype="dtype")
+def cross_entropy(
+    logits,
+    target,
+    weight=None,
+    ignore_index: int = -100,
+    label_smoothing: ow.Const[float] = 0.0,
+    dtype: ow.Const = None,
+):
+    """The loss of each row, as PyTorch's with `reduction="none"`. `dtype` is the result's."""
+    assert 0 <= label_smoothing <= 1, "label_smoothing must be from 0 to 1"
+    if target == ignore_index:
+        return 0.0
+    assert target >= 0, "a target is negative, and is not ignore_index"
+    normaliser = ow.logsumexp(logits)
+    loss = (normaliser - logits[target]) * (1 if weight is None else weight[target])
+    if not label_smoothing:
+        return loss
+    if weight is None:
+        uniform = normaliser - ow.mean(logits)
+    else:
+        uniform = normaliser * ow.mean(weight) - ow.mean(logits * weight)
+    return (1 - label_smoothing) * loss + label_smoothing * uniform
+
+
+@ow.op("... experts -> ... k, ... k")
+def top_k_routing(logits, k: ow.Const[int], renormalize: ow.Const[bool] = True):
+    """The `k` largest of each row's softmax, from the largest down, and their indices. Ties go to the lower index.
+
+    With `renormalize`, the `k` weights are scaled to sum to 1.
+    """
+    assert k <= len(logits), "k is more than the number of experts"
+    indices = ow.empty(k, ow.int64)
+    rest = ow.maximum(ow.stop_gradient(logits), -3e38)  # which leaves -inf to mark the chosen
+    for j in range(k):
+        best = ow.argmax(rest)
+        indices[j], rest[best] = best, -math.inf
+    chosen = logits[indices]
+    return softmax(chosen) if renormalize else ow.exp(chosen - ow.logsumexp(logits)), indices

@@ -214,7 +214,8 @@ def resolve(function: Any) -> Any:
     if isinstance(function, Hashable) and function in _MEANINGS:
         return _MEANINGS[function]
     if isinstance(function, types.FunctionType):
-        return function if is_from_library(function, ("opwright", "numpy")) else _adapted(function)
+        is_body = str(function.__module__).startswith("opwright.library.")  # op-language code, like a user's
+        return function if is_from_library(function, ("opwright", "numpy")) and not is_body else _adapted(function)
     return as_dtype(function) or function
 
 
