@@ -25,11 +25,11 @@ from opwright.call.op import Op
 from opwright.call.recipe import Meta
 from opwright.call.specialise import VECTOR_BYTES, caller_shape
 from opwright.frontend import Argument, ConstArgument, Lowered, NumberArgument, TensorArgument
-from opwright.ir.expr import MAX_SIZE, Buffer, Expr
+from opwright.ir.expr import MAX_SIZE, TRUE, Buffer, Expr, all_of, apply, const, equal
 from opwright.ir.nodes import Function
 from opwright.ir.plan import Layout, Plan, SizeClass, Specialisation, Stride, Target
 from opwright.language import binding
-from opwright.language.signature import Size
+from opwright.language.signature import Size, Tree
 from opwright.schedule.specialise import SMALL, with_size_classes
 
 ANY_SIZE = SizeClass(0, MAX_SIZE)
@@ -40,6 +40,7 @@ class Ahead:
     lowered: Lowered
     sizes: tuple[SizeClass, ...]  # for each of `function.sizes`
     strided: bool = False  # inputs may have any strides, and need only the alignment of an element
+    is_defined: Expr = TRUE  # whether the signature's arithmetic has a result; the IR's always has one
 
     @property
     def function(self) -> Function:
@@ -64,7 +65,8 @@ class Ahead:
     def entry(self, plan: Plan) -> str:
         """The LLVM IR of a host entry that accepts every call that the plan is right for."""
         with compiling(self.function.name):
-            return entry.source(self.function, self.specialisation(plan.target), plan, exact=False)
+            specialisation = self.specialisation(plan.target)
+            return entry.source(self.function, specialisation, plan, exact=False, needs=self.is_defined)
 
 
 def ahead(op: Op, arguments: Mapping[str, Any], *, strided: bool = False, shapes_only: bool = False) -> Ahead:
@@ -103,7 +105,31 @@ def ahead(op: Op, arguments: Mapping[str, Any], *, strided: bool = False, shapes
             known[axis] = SizeClass(least + -least % divisor, most - most % divisor, divisor)
             if known[axis].least > known[axis].most:
                 raise ValueError(f"{definition.name}: no size of {buffer.name} is in both {new} and {old}")
-    return Ahead(lowered, tuple([known[size] for size in function.sizes]), strided)
+    with compiling(definition.name):
+        return Ahead(
+            lowered, tuple([known[size] for size in function.sizes]), strided, _is_defined(op, function, values)
+        )
+
+
+def _is_defined(op: Op, function: Function, values: Mapping[str, Any]) -> Expr:
+    given = [each for each in op.definition.tensors if isinstance(values[each.name], Meta)]
+    named: dict[str, Expr] = {name: const(values[name]) for name in op.definition.size_parameters}
+    named |= {var.name: var for var in function.scalars if var.name in named}
+    for each, buffer in zip(given, function.inputs, strict=True):
+        pairs = zip(reversed(each.axes), reversed(caller_shape(buffer)), strict=False)
+        named |= {axis.name: size for axis, size in pairs if axis.name}
+
+    def holds(tree: Tree) -> Expr:
+        if not isinstance(tree, tuple):
+            return TRUE
+        result, left, right = (Size("", each).to_expr(named) for each in (tree, *tree[1:]))
+        own = ~equal(right, 0) if tree[0] in ("floordiv", "mod") else right >= 0 if tree[0] in ("shl", "shr") else TRUE
+        if tree[0] == "shl":
+            own &= equal(apply("shr", result, right), left)
+        return own & holds(tree[1]) & holds(tree[2])
+
+    entries = [*[each.axes for each in given], *[each.axes for each in op.definition.outputs]]
+    return all_of(holds(size.tree) for axes in entries for size in axes)
 
 
 class _Open:  # noqa: PLW1641

@@ -33,7 +33,7 @@ from opwright.call.specialise import Placement, caller_shape, room
 from opwright.call.words import Value, Word, Writer, negated, pick
 from opwright.codegen.host import emit_scalars
 from opwright.dtypes import DType
-from opwright.ir.expr import MAX_SIZE, Buffer, Const, Expr, Var, postorder
+from opwright.ir.expr import MAX_SIZE, TRUE, Buffer, Const, Expr, Var, cast, postorder
 from opwright.ir.nodes import Function
 from opwright.ir.plan import Plan, Specialisation
 
@@ -58,10 +58,15 @@ def frame_words(function: Function, plan: Plan) -> int:
     return 1 + size_count(function, plan) + len(_carried(plan))
 
 
-def source(function: Function, specialisation: Specialisation, plan: Plan, *, exact: bool = True) -> str:
-    """Unless `exact`, it also accepts the calls that the plan is right for but that have a class of their own."""
+def source(
+    function: Function, specialisation: Specialisation, plan: Plan, *, exact: bool = True, needs: Expr = TRUE
+) -> str:
+    """Unless `exact`, it also accepts the calls that the plan is right for but that have a class of their own.
+
+    `needs` is a further condition on the function's sizes and scalars.
+    """
     measure = _Measure(function, specialisation, plan, exact)
-    measure.write()
+    measure.write(needs)
     return "\n".join([
         *dict.fromkeys(measure.declarations),
         "define i64 @measure(ptr %inputs, ptr %scalars, i64 %device, i64 %units, i64 %separate, ptr %frame) {",
@@ -97,10 +102,12 @@ class _Measure:
         self.values: dict[Any, Value] = {plan.units: Word(self.code, "%units")}  # by variable, expression or buffer
         self.typed: dict[Var, str] = {}  # the scalars that are not i64, in their own types
 
-    def write(self) -> None:
+    def write(self, needs: Expr) -> None:
         function, plan, code = self.function, self.plan, self.code
         self.read_scalars()
         shapes = self.read_shapes()
+        if needs is not TRUE:
+            code.require([self.evaluate([cast(needs, dtypes.int64)])[0] == 1], UNFIT)
         self.compute([size for buffer in function.inputs + function.outputs for size in buffer.shape])
         for buffer, shape in zip(function.inputs, shapes, strict=True):
             code.require([a == self.values[b] for a, b in zip(shape, caller_shape(buffer), strict=True)], UNFIT)

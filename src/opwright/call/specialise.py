@@ -134,14 +134,14 @@ def specialise(
             )
     placements = [placement(b, v.address, v.shape, v.strides, gpu) for b, v in zip(function.inputs, views, strict=True)]
     return Specialisation(
-        tuple(_size_class(function, var, values[var].attr, gpu) for var in function.sizes),
+        tuple(size_class(function, var, values[var].attr, gpu) for var in function.sizes),
         tuple(Layout(tuple(STRIDES[kind] for kind in p.kinds), p.alignment, p.divisor) for p in placements),
         has_small_offsets(placements, [room(evaluate(buffer.shape, values)) for buffer in function.outputs]),
         repeatable,
     )
 
 
-def _size_class(function: Function, var: Var, size: int, gpu: bool) -> SizeClass:
+def size_class(function: Function, var: Var, size: int, gpu: bool) -> SizeClass:
     tops = _BATCH if var in function.batch else _GPU_CORE if gpu else _CPU_CORE
     at, divisor = bisect.bisect_left(tops, size), size_divisor(function, var, size, gpu)
     least = max(tops[at - 1] + 1 if at else 0, divisor if divisor > 1 else 0)

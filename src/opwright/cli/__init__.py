@@ -11,7 +11,7 @@ from pathlib import Path
 
 import opwright as ow
 from opwright.checking import NAMES
-from opwright.cli import check, demo, devices, explain, package
+from opwright.cli import check, demo, devices, explain, export, package
 from opwright.cli.failure import Failure, one_line
 
 
@@ -41,6 +41,9 @@ def _run(options: argparse.Namespace) -> None:
             devices.run()
         case "explain":
             explain.run(options.op, options.target, options.size, options.dtype, options.value)
+        case "export":
+            flags = options.size, options.dtype, options.value
+            export.run(options.op, options.to, options.output, options.target, *flags)
         case "package":
             package.run(options.file, options.output, options.target)
 
@@ -77,6 +80,13 @@ def _parser() -> argparse.ArgumentParser:
     packing.add_argument(
         "--target", action="append", default=[], help="prebuild its EXAMPLES for cpu, avx2, sm_90, ... (repeatable)"
     )
+    exporting = command("export", "build the ops of a file into a shared library that needs no Python")
+    exporting.add_argument("op", metavar="FILE.py[:OP]", help="the file is run, as by an import")
+    exporting.add_argument("--to", required=True, choices=export.HOSTS, help="who will load the library")
+    exporting.add_argument("-o", "--output", type=Path, metavar="OUT.so", help="replaced if it exists")
+    exporting.add_argument(
+        "--target", action="append", default=[], help="cpu (the default), avx2, cuda, sm_80, ... (repeatable)"
+    )
     checking = command("check", "test the ops of a file for wrong results, gradients and handling of strides")
     checking.add_argument("op", metavar="FILE.py[:OP]", help="the file is run, as by an import")
     checking.add_argument("--skip", action="append", default=[], choices=NAMES, help="leave out a check (repeatable)")
@@ -85,6 +95,6 @@ def _parser() -> argparse.ArgumentParser:
         ("--dtype", "[TENSOR=]DTYPE", "the dtype of one tensor, or of all that need not be integers"),
         ("--value", "NAME=VALUE", "a scalar or Const parameter, or None for an optional tensor"),
     ]:
-        for each in (explaining, checking):
+        for each in (explaining, checking, exporting):
             each.add_argument(flag, action="append", default=[], metavar=form, help=f"{summary} (repeatable)")
     return parser

@@ -28,7 +28,7 @@ def run(file: Path, output: Path, target_names: Sequence[str]) -> None:
         raise Failure(f"the package would replace its own source, {file}")
     module = load(file)
     ops: dict[str, Op] = {}
-    for name, op in _ops_of(module):
+    for name, op in ops_of(module):
         try:
             Writer().op(op)
         except PackageError as error:
@@ -47,7 +47,7 @@ def run(file: Path, output: Path, target_names: Sequence[str]) -> None:
     print(f"Wrote {output}: {', '.join(ops)}")
 
 
-def _ops_of(module: ModuleType) -> Iterator[tuple[str, Op]]:
+def ops_of(module: ModuleType) -> Iterator[tuple[str, Op]]:
     """Those of `__all__`, or else all but the imported ones. Each goes by its `name=`, or else by its variable."""
     listed = vars(module).get("__all__")
     for variable, op in vars(module).items():

@@ -125,6 +125,14 @@ def dispatch(call: Call, count: int) -> list[Any]:
     return listed(operator.overload(*[constant if kind == "const" else value for kind, constant, value in values]))
 
 
+def find_operator(target: Any) -> Operator | None:
+    """If it is an opwright op's."""
+    if getattr(target, "namespace", None) != "opwright":
+        return None
+    family = _families.get(target._opname.partition("__")[0])
+    return family.operators.get(target._opname) if family else None
+
+
 def family_of(op: Op, *, afresh: bool = False) -> Family:
     """`afresh` also looks again at what written derivatives refer to."""
     family: Family | None = op._hosted.get("torch")

@@ -19,7 +19,7 @@ from opwright.graph.tracing import Graph
 from opwright.hosts.torch.backend import nodes
 from opwright.hosts.torch.backend.converters import BUILT_IN, Result, need
 from opwright.hosts.torch.backend.registry import CONVERTERS
-from opwright.hosts.torch.operators import Operator, _families
+from opwright.hosts.torch.operators import find_operator
 from opwright.hosts.torch.state import OURS
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
@@ -34,14 +34,6 @@ _ORDINARY = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
-
-
-def find_operator(target: Any) -> Operator | None:
-    """If it is an opwright op's."""
-    if getattr(target, "namespace", None) != "opwright":
-        return None
-    family = _families.get(target._opname.partition("__")[0])
-    return family.operators.get(target._opname) if family else None
 
 
 def symbols_of(body: Iterable[Node]) -> list[Any]:
