@@ -15,10 +15,11 @@ import torch
 from torch.onnx._internal.exporter import _fx_passes
 
 from opwright.call.fingerprint import fingerprint
+from opwright.call.op import listed
 from opwright.export.variants import constant_text, identifier
 from opwright.hosts.onnxruntime import DOMAIN, EXACT, FINGERPRINT, refusal
 from opwright.hosts.torch import state
-from opwright.hosts.torch.operators import Operator, find_operator, listed
+from opwright.hosts.torch.operators import Operator, find_operator
 
 _decompose = _fx_passes.decompose_with_registry
 
