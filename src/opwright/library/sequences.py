@@ -1,0 +1,95 @@
+"""Losses that sum over alignments, and a state-space layer."""
+
+import math
+
+import opwright as ow
+
+NEVER = -math.inf  # the logarithm of a probability of zero
+
+
+def _lengths(input_length, most_inputs, target_length, most_targets):
+    assert 0 <= input_length <= most_inputs, "an input's length is negative or more than its array holds"
+    assert 0 <= target_length <= most_targets, "a target's length is negative or more than its array holds"
+    return ow.clip(int(input_length), 0, most_inputs), ow.clip(int(target_length), 0, most_targets)
+
+
+@ow.op("... t classes, ... s, ..., ... -> ...")
+def ctc_loss(log_probs, targets, input_lengths, target_lengths, blank: int = 0, zero_infinity: bool = False):
+    """Connectionist temporal classification: the negative log-likelihood of each sequence's targets.
+
+    Time is the second axis from the end. What lies past a length is ignored. Targets that cannot fit their input have
+    an infinite loss, or 0 with `zero_infinity`, and a zero gradient either way.
+    """
+    frames, labels = _lengths(input_lengths, len(log_probs), target_lengths, len(targets))
+    states = 2 * labels + 1  # the labels, with a blank around each
+    alpha = ow.empty((len(log_probs) + 1, 2 * len(targets) + 1))
+    for s in ow.foreach(states):
+        alpha[0, s] = 0 if s == 0 else NEVER
+    for t in range(frames):
+        for s in ow.foreach(states):
+            label = targets[s // 2] if s % 2 else blank
+            skips = s % 2 == 1 and s > 1 and label != targets[s // 2 - 1]
+            earlier = ow.logaddexp(alpha[t, s - 1] if s > 0 else NEVER, alpha[t, s - 2] if skips else NEVER)
+            alpha[t + 1, s] = ow.logaddexp(alpha[t, s], earlier) + log_probs[t, label]
+    loss = -ow.logaddexp(alpha[frames, states - 1], alpha[frames, states - 2] if labels else NEVER)
+    return 0 if zero_infinity and loss == math.inf else loss
+
+
+@ow.op("... t u classes, ... (u - 1), ..., ... -> ...")
+def rnnt_loss(
+    logits, targets, logit_lengths, target_lengths, blank: int = -1, fused_log_softmax: ow.Const[bool] = True
+):
+    """The RNN transducer's negative log-likelihood of each sequence's targets.
+
+    `logits[t, u]` is for frame `t` after `u` labels. Without `fused_log_softmax` they are log-probabilities already.
+    What lies past a length is ignored, and a sequence of no frames has an infinite loss.
+    """
+    frames, labels = _lengths(logit_lengths, len(logits), target_lengths, len(targets))
+    waits, emits = ow.empty(logits.shape[:2]), ow.empty(logits.shape[:2])
+    for t, u in ow.foreach(*logits.shape[:2]):
+        if t < frames and u <= labels:
+            total = ow.logsumexp(logits[t, u]) if fused_log_softmax else 0
+            waits[t, u] = logits[t, u, blank] - total
+            emits[t, u] = logits[t, u, targets[u]] - total if u < labels else NEVER
+    alpha = ow.empty((len(logits) + len(targets), logits.shape[1]))  # by diagonals, each of which needs only the last
+    alpha[0, 0] = 0
+    for step in range(frames + labels - 1):
+        for u in ow.foreach(labels + 1):
+            t = step + 1 - u
+            if 0 <= t < frames:
+                waited = alpha[step, u] + waits[t - 1, u] if t > 0 else NEVER
+                emitted = alpha[step, u - 1] + emits[t, u - 1] if u > 0 else NEVER
+                alpha[step + 1, u] = ow.logaddexp(waited, emitted)
+    return -(alpha[frames + labels - 1, labels] + waits[frames - 1, labels]) if frames else math.inf
+
+
+def _then(first, second):
+    """Two steps of `h = decay * h + drive` as one."""
+    return first[0] * second[0], first[1] * second[0] + second[1]
+
+
+@ow.op(
+    "... d t, ... d t, d n, ... n t, ... n t, d, ... d t, d, ... d n -> ... d t, ... d n",
+    out_dtype=("u", None),
+)
+def selective_scan(
+    u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus: ow.Const[bool] = False, initial_state=None
+):
+    """Mamba's selective scan. Returns the output and the last state.
+
+    Each channel's state goes `h = exp(delta * A) * h + delta * B * u` from `initial_state` or zero, and gives
+    `(C @ h + D * u) * silu(z)`. `delta` first gets `delta_bias` added, and then softplus if `delta_softplus`.
+    """
+    out, last = ow.empty(u.shape), ow.empty(A.shape)
+    for d in ow.foreach(len(u)):
+        step = delta[d] if delta_bias is None else delta[d] + delta_bias[d]
+        step = ow.logaddexp(step, 0) if delta_softplus else step
+        y = ow.zeros(u.shape[1]) if D is None else D[d] * u[d]
+        for n in range(len(B)):
+            start = 0 if initial_state is None else initial_state[d, n]
+            decay, h = ow.scan(_then, (ow.exp(step * A[d, n]), step * u[d] * B[n]))
+            h = h if initial_state is None else h + decay * start
+            y += C[n] * h
+            last[d, n] = h[-1] if len(h) else start
+        out[d] = y if z is None else y * z[d] * ow.sigmoid(z[d])
+    return out, last
