@@ -32,8 +32,11 @@ def kernel_time(call):
 
 
 def compare(title, from_jax, from_torch, clock, rounds):
-    from_jax(), from_torch()
-    ours, theirs = np.min([(clock(from_jax), clock(from_torch)) for _ in range(rounds)], axis=0) * 1e6
+    """They take turns in runs of three, since the threads of one go on spinning for a while."""
+    for found, wanted in zip(jax.tree.leaves(from_jax()), jax.tree.leaves(from_torch()), strict=True):
+        np.testing.assert_allclose(np.asarray(found)[:64], wanted[:64].cpu(), rtol=1e-3, atol=1e-3)
+    times = [[min(clock(call) for _ in range(3)) for call in (from_jax, from_torch)] for _ in range(rounds)]
+    ours, theirs = np.min(times, axis=0) * 1e6
     print(f"{title:24} JAX {ours:9.1f} us   PyTorch {theirs:9.1f} us   ratio {ours / theirs:.2f}", flush=True)
 
 
@@ -58,7 +61,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     device = parser.parse_args().device
-    rows, clock, rounds = ((8192, 4096), kernel_time, 7) if device == "cuda" else ((512, 4096), wall_time, 60)
+    rows, clock, rounds = ((8192, 4096), kernel_time, 3) if device == "cuda" else ((512, 4096), wall_time, 40)
     cases = {programs.swiglu: [rows, rows], programs.rms_norm: [rows, rows[1:]], programs.recurrence: [rows, rows]}
     for op, shapes in cases.items():
         measure(op, shapes, device, clock, rounds)

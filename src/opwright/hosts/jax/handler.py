@@ -69,7 +69,7 @@ def prepare(
 ) -> tuple[str, Any, list[int]]:
     """The name of an FFI target, its attribute `words`, and the bytes of scratch if the plan has any.
 
-    With `defers`, a failed check only goes to the status word: a shard that stopped would leave the others waiting.
+    With `defers`, a failed check only goes to the device's status word, and XLA runs on.
     """
     function = program.function
     oldest = min(devices, key=lambda each: each.properties.compute_capability if each.kind == "cuda" else 0)

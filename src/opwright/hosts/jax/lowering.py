@@ -26,7 +26,9 @@ _REPORT = re.compile(r"opwright (\w+Error): (.*)", re.DOTALL)
 def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
     wanted = call.results(context.avals_in)
     views, mutated = call.views(context.avals_in), call.program.mutated
-    is_shard = bool(getattr(context.module_context.axis_context, "manual_axes", None))
+    # One device that stopped would leave the others waiting for it. Only replicas on the CPU are sure to stop together.
+    mesh = context.module_context.axis_context
+    defers = bool(getattr(mesh, "manual_axes", ())) or (platform == "cuda" and getattr(mesh, "num_devices", 2) > 1)
 
     def compute(*operands: Any) -> Sequence[Any]:
         operands = tuple([each.astype(dtypes.to_numpy(view.dtype)) for each, view in zip(operands, views, strict=True)])
@@ -36,7 +38,7 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
         else:
             indices = [each.local_hardware_id for each in jax.local_devices(backend=platform)]
             devices = list(map(cuda, indices)) if platform == "cuda" else [host()]
-            target, words, scratch = handler.prepare(call.program, views, call.scalars, devices, defers=is_shard)
+            target, words, scratch = handler.prepare(call.program, views, call.scalars, devices, defers=defers)
             count, extra = len(results) - len(mutated), [jax.ShapeDtypeStruct((n,), np.uint8) for n in scratch]
             results[count:count] = extra
             aliases = {operand: at for at, operand in enumerate(mutated, count + len(extra))}
@@ -57,7 +59,7 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
 def _run(*operands: Any, call: Call) -> Sequence[Any]:
     """A call on the CPU waits, so that a failed check is raised here and with its own type."""
     owners = {each for operand in operands if isinstance(operand, jax.Array) for each in operand.devices()}
-    gpus = [cuda(each.local_hardware_id) for each in owners if each.platform == "gpu"]
+    gpus = [cuda(each.local_hardware_id) for each in owners if each.platform in ("gpu", "cuda")]
     for device in gpus or [host()]:
         status.raise_pending(device)
     call, numbers = (call, []) if call.op._kernels and not call.steps else _with_stored_scalars(call)
