@@ -31,6 +31,8 @@ def custom(
         raise RuntimeError("ow.ops.custom works only inside the forward of a Graph")
     if not isinstance(values, list | tuple):
         raise TypeError(f"{name}: values is a list, with an entry for each tensor parameter")
+    if not isinstance(out_types, Sequence | None):
+        raise TypeError(f"{name}: out_types is a list, with an ow.TensorType for each output")
     op, given = find(name), dict(parameters or {})
     names = [each.name for each in op.definition.tensors]
     if len(values) > len(names) or given.keys() & names[: len(values)]:
@@ -88,6 +90,13 @@ def where(condition: Any, x: Any, y: Any) -> Value:
     return _one(standard.where, condition, x, y)
 
 
+def clip(x: Any, min: Any = None, max: Any = None) -> Value:
+    """`x`, raised to `min` and then lowered to `max`."""
+    for bound, name in ((min, "maximum"), (max, "minimum")):
+        x = x if bound is None else call(standard.apply_binary, x, bound, BUILTINS[name])
+    return value_of(x)
+
+
 def relu(x: Any) -> Value:
     """`maximum(x, 0)`."""
     return _one(standard.relu, x)
@@ -109,8 +118,8 @@ def _elementwise(function: Elementwise) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         if len(operands) != function.arity:
             raise TypeError(f"{function.name} takes {function.arity} operand(s), not {len(operands)}")
-        if function.name in ("minimum", "maximum") and builtins.all(isinstance(each, Size) for each in operands):
-            return sizes.combine(function.name, *operands)
+        if function.name in ("minimum", "maximum") and builtins.all(map(sizes.is_size, operands)):
+            return sizes.combine(function.name, *map(sizes.as_size, operands))
         return call(standard.apply_unary if function.arity == 1 else standard.apply_binary, *operands, function)
 
     apply.__name__, apply.__qualname__, apply.__doc__ = function.name, function.name, function.__doc__
@@ -128,7 +137,7 @@ def reshape(x: Any, shape: Sequence[Size]) -> Value:
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Value:
     """The axes in this order, or else reversed."""
     x = value_of(x)
-    return value_of(x).T if axes is None else view("transpose", x, tuple([_axis(x, each) for each in axes]))
+    return x.T if axes is None else view("transpose", x, tuple([_axis(x, each) for each in axes]))
 
 
 def broadcast_to(x: Any, shape: Sequence[Size]) -> Value:
@@ -264,7 +273,7 @@ if TYPE_CHECKING:
     def __getattr__(name: str) -> Callable[..., Any]: ...
 else:
     __all__ = [  # noqa: PLE0604
-        *("custom", "constant", "arange", "full", "cast", "where", "relu", "silu", "gelu", "matmul"),
+        *("custom", "constant", "arange", "full", "cast", "where", "clip", "relu", "silu", "gelu", "matmul"),
         *("reshape", "transpose", "broadcast_to", "concatenate", "gather", "gather_along", "scatter_along"),
         *("cumsum", "softmax", "layer_norm", "rms_norm", "max_pool2d", "avg_pool2d"),
         *_REDUCTIONS,

@@ -295,7 +295,7 @@ def test_opaque_ops_split_the_graph_and_give_sizes(device):
         kept = x[::2][x[::2] > 0][::-1]
         np.testing.assert_equal(run(model, x), [kept * 3, np.arange(len(kept)), x + 1])
     assert sum("on its own" in line for line in launches(model)) == 3
-    with pytest.raises(ValueError, match=r"add needs n == _\d+, but"):
+    with pytest.raises(ValueError, match=r"add needs n == _keep_positive_\d+, but"):
         run(load(lambda x: programs.keep_positive(x) + x, ["n"], device=device), np.float32([1, 0]))
 
 

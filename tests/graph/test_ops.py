@@ -71,6 +71,15 @@ CASES = {
         ],
         lambda: [np.float32([0, 1]), np.full((5, 2), 5, np.int8), X],
     ),
+    "sizes as numbers": (
+        lambda x: [
+            x.shape[1] > x * 9,
+            x.shape[1] / x,
+            ops.clip(x, -0.5, 1),
+            x[:, : ops.minimum(x.shape[1], np.int8(2))],
+        ],
+        lambda: [X * 9 < 5, 5 / X, X.clip(-0.5, 1), X[:, :2]],
+    ),
     "complex": (lambda x: [abs((x * 1j + 2)[:, ::-1] * x), (x + 1j) @ x[0].T], None),
 }
 
@@ -99,10 +108,10 @@ def clear(x):
 @pytest.mark.parametrize(
     ("forward", "error", "words"),
     [
-        (lambda x, y: x + y, ValueError, r"\(n, 4\) and y \(m, 4\) do not broadcast"),
+        (lambda x, y: x + y, ValueError, r"^add: .*\(n, 4\) and y \(m, 4\) do not broadcast"),
         (lambda x, y: x @ y, ValueError, r"cannot multiply the shapes \(n, 4\) and \(m, 4\)"),
         (lambda x, y: x.reshape(y.shape), ValueError, "cannot reshape"),
-        (lambda x, y: x.reshape(-1, -1), ValueError, "-1"),
+        (lambda x, y: x.reshape(-1, -1), ValueError, "what -1 is"),
         (lambda x, y: ops.broadcast_to(x, [3, 4]), ValueError, "cannot broadcast"),
         (lambda x, y: ops.transpose(x, [0, 0]), ValueError, "not an order"),
         (lambda x, y: ops.sum(x, 2), ValueError, "no axis 2"),
@@ -115,6 +124,12 @@ def clear(x):
         (lambda x, y: np.asarray(x), TypeError, "no elements until"),
         (lambda x, y: ow.exp(x), TypeError, "ow.ops"),
         (lambda x, y: x if x.shape[0] > 3 else y, TypeError, "not known until"),
+        (lambda x, y: x * x.shape[0] ** -0.5, TypeError, "such as rsqrt"),
+        (lambda x, y: x * (0.5 * x.shape[0]), TypeError, "such as rsqrt"),
+        (lambda x, y: x[: len(y)], TypeError, r"use shape\[0\]"),
+        (lambda x, y: range(x.shape[0]), TypeError, "not known until"),
+        (lambda x, y: x.shape[0], TypeError, "ow.ops.cast makes a value"),
+        (lambda x, y: x.sum(), AttributeError, "'sum'.*ow.ops"),
         (lambda x, y: clear(x), TypeError, "clear mutates x"),
         (lambda x, y: ops.rms_norm(x, eps=y), TypeError, "eps is not a tensor"),
         (lambda x, y: None, TypeError, "no output"),

@@ -148,6 +148,10 @@ def test_names_across_packages(path):
     write_package(other := path.with_name("other.owpkg"), {"swiglu": programs.swiglu})
     with pytest.raises(PackageError, match=r"no custom op 'add'\. The known ones are: 'add_one', 'swiglu'"):
         Extensions([path, other, str(path)]).find("add")
+    with pytest.raises(KeyError, match="known ones are: 'add_one'"):
+        Extensions([path]).ops["add"]
+    with pytest.raises(TypeError, match="custom_extensions lists paths"):
+        Extensions([len])
     write_package(other, {"add_one": programs.swiglu})
     with pytest.raises(PackageError, match=r"both .*ops\.owpkg and .*other\.owpkg define the op 'add_one'"):
         Extensions([path, other])

@@ -130,6 +130,13 @@ def test_random_changes_to_the_graph(tmp_path):
     assert 0 < refused < 100
 
 
+def test_a_transposed_constant_needs_the_same_kernels_after_saving(tmp_path):
+    model = ow.InferenceSession().load(ow.Graph("g", lambda x: x * np.eye(3, 20).T, [ow.TensorType(ow.int8, [3])]))
+    model.save(tmp_path / "model")
+    ours, theirs = (each._program.kernels() for each in (model, ow.InferenceSession().load(tmp_path / "model")))
+    assert [each[1:] for each in ours] == [each[1:] for each in theirs] != []
+
+
 def test_a_gpu_finds_only_the_kernels_for_its_architecture(tmp_path, monkeypatch):
     monkeypatch.setattr(prebuilt, "_offered", {})
     call = Invocation(programs.add_one, [X], {})

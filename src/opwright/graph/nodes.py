@@ -6,6 +6,7 @@ import functools
 import itertools
 import keyword
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -39,7 +40,7 @@ class TensorType:
 
     def __init__(self, dtype: object, shape: Iterable[int | str | Dim]) -> None:
         if (known := as_dtype(dtype)) is None:
-            raise TypeError(f"a TensorType needs a dtype such as ow.float32, not {dtype!r}")
+            raise TypeError(f"expected a dtype such as ow.float32, not {dtype!r}")
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise TypeError(f'a shape is a list of sizes and names, such as ["rows", 10], not {shape!r}')
         object.__setattr__(self, "dtype", known)
@@ -56,7 +57,7 @@ def _declared(size: object) -> Size:
         return size
     if isinstance(size, str):
         if not (size.isascii() and size.isidentifier()) or size[0] == "_" or keyword.iskeyword(size):
-            raise ValueError(f"the name of a size is a letter and then letters, digits or _, and no keyword: {size!r}")
+            raise ValueError(f"the name of a size is ASCII letters, digits and _, a letter first, no keyword: {size!r}")
         return sizes.named(size)
     if not isinstance(size, numbers.Integral):
         raise TypeError(f"a size is an integer or a name, not {size!r}")
@@ -124,6 +125,11 @@ class Node:
             return str(getattr(self.detail.arguments[-1], "__name__", definition.name))
         return str(definition.name)
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether it calls an op that is not part of opwright."""
+        return self.kind == "call" and not str(self.detail.op.__module__).startswith("opwright.")
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -180,7 +186,12 @@ def make(kind: Kind, inputs: Sequence[Edge], detail: Any = None) -> Node:
     elif kind == "constant":
         node.types = (TensorType(detail.dtype, detail.shape),)
     elif kind == "call":
-        node.types = _results(node)
+        try:
+            node.types = _results(node)
+        except (TypeError, ValueError) as error:
+            if type(error) in (TypeError, ValueError):  # the user wrote `add`, and not `apply_binary`
+                error.args = (str(error).replace(f"{detail.op.definition.name}:", f"{node.label}:", 1),)
+            raise
     else:
         node.types = (TensorType(inputs[0].dtype, _product_shape(node) if kind == "product" else _view_shape(node)),)
     return node
@@ -260,7 +271,8 @@ def _results(node: Node) -> tuple[TensorType, ...]:
     node.lowered = lowered = op._lowered(classes)[0]
     dtypes = result_types(lowered)
     results = [[*found.batch, *core] for core in found.outputs or [()] * len(dtypes)]
-    counts = counts or tuple([f"_{next(_serials)}" for _ in lowered.counts])
+    stem = re.sub("[^A-Za-z0-9_]", "", definition.name)[:20]
+    counts = counts or tuple([f"_{stem}_{next(_serials)}" for _ in lowered.counts])
     for (position, axis), name in zip(lowered.counts, counts, strict=True):
         if not (name[:1] == "_" and name.isidentifier()):
             raise ValueError(f"{definition.name}: {name!r} cannot name a size that depends on the data")

@@ -65,7 +65,9 @@ class Model:
         self._trace, self.device = trace, device
         compiler = Compiler(device)
         trace = rewriting.for_device(trace, device, compiler.runner)
-        self._lowered = [(node.label, node.lowered) for node in trace.nodes if node.lowered]
+        self._unchanged = {
+            node.lowered.dependencies.unchanged: node.label for node in trace.nodes if node.lowered and node.is_custom
+        }
         trace = rewriting.folded(trace, device, lambda part: Program(part, compiler).run(TENSOR, (), {}, {}))
         self.input_types = tuple([node.types[0] for node in trace.inputs])
         self.output_types = tuple([TensorType(each.dtype, each.shape) for each in trace.outputs])
@@ -83,8 +85,8 @@ class Model:
 
     def save(self, path: FilePath, *, kernels: bool = False) -> None:
         """Stores the graph with its ops and constants. `kernels` adds those for the sizes that it has met so far."""
-        for label, lowered in self._lowered:
-            if not lowered.dependencies.unchanged():
+        for unchanged, label in self._unchanged.items():
+            if not unchanged():
                 raise PackageError(f"{label} has changed since {self._trace.name} was loaded; load the graph again")
         if kernels:
             self._launches()  # typical sizes, if it has met none
@@ -126,9 +128,6 @@ class Model:
     def __str__(self) -> str:
         launches = [(label, count) for label, count in self._launches() if count]
         lines = [f"{at:4}  {label}" + f" ({n} launches)" * (n > 1) for at, (label, n) in enumerate(launches, 1)]
-        arena = (
-            [f"{max(each.arena for each in self._program.latest):,} bytes of intermediates"]
-            if self._program.latest
-            else []
-        )
-        return "\n".join([repr(self)[1:-1], *lines, *arena])
+        if latest := self._program.latest:
+            lines.append(f"{max(each.arena for each in latest):,} bytes of intermediates")
+        return "\n".join([repr(self)[1:-1], *lines])

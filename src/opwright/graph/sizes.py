@@ -8,7 +8,9 @@ import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from opwright.language import signature
 from opwright.language.signature import ON_INTEGERS, Tree
@@ -39,12 +41,28 @@ Terms = Mapping[tuple[Atom, ...], int]
 
 def _operator(function: str, swapped: bool = False) -> Callable[[Dim, Size], Size]:
     def method(self: Dim, other: Any) -> Any:
-        if not isinstance(other, Dim | numbers.Integral):
-            return NotImplemented
-        other = other if isinstance(other, Dim) else int(other)
-        return combine(function, other, self) if swapped else combine(function, self, other)
+        if not is_size(other):
+            return _beyond_integers(self, other)
+        return combine(function, as_size(other), self) if swapped else combine(function, self, as_size(other))
 
     return method
+
+
+def _comparison(gap: int, swapped: bool = False) -> Callable[[Dim, Size], Any]:
+    def method(self: Dim, other: Any) -> Any:
+        if not is_size(other):
+            return _beyond_integers(self, other)
+        low, high = (as_size(other), self) if swapped else (self, as_size(other))
+        return Condition(low + gap, "<=", high)
+
+    return method
+
+
+def _beyond_integers(size: Dim, other: object) -> Any:
+    if not isinstance(other, Dim | numbers.Number | np.ndarray):
+        return NotImplemented  # a graph value does the operation itself
+    problem = f"the size {size} has only +, -, *, // and % with integers"
+    raise TypeError(f"{problem}; for more, pass it to a function of ow.ops, such as rsqrt or cast")
 
 
 class Dim:
@@ -78,21 +96,20 @@ class Dim:
         atoms = self.atoms | getattr(other, "atoms", frozenset())
         return any(each.function or each.text[0] == "_" for each in atoms) and Condition(self, "==", other)
 
-    def __bool__(self) -> bool:
-        raise TypeError(f"the size {self} is not known until the model runs")
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"the size {self} is not known until the model runs; compute with ow.ops instead")
 
-    # fmt: off
-    def __ge__(self, other: Size) -> Any: return Condition(other, "<=", self)
-    def __le__(self, other: Size) -> Any: return Condition(self, "<=", other)
-    def __gt__(self, other: Size) -> Any: return Condition(other + 1, "<=", self)
-    def __lt__(self, other: Size) -> Any: return Condition(self + 1, "<=", other)
-    def __neg__(self) -> Size: return 0 - self
+    def __neg__(self) -> Size:
+        return 0 - self
+
+    __float__ = __index__ = __bool__
+    __le__, __ge__, __lt__, __gt__ = _comparison(0), _comparison(0, True), _comparison(1), _comparison(1, True)
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _beyond_integers
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    # fmt: on
 
 
 Size = int | Dim
@@ -117,6 +134,14 @@ class Condition(NamedTuple):
     def holds(self, sizes: Mapping[str, int]) -> bool:
         left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
         return left == right or (self.relation == "<=" and left < right)
+
+
+def is_size(value: object) -> bool:
+    return isinstance(value, int | Dim | numbers.Integral)
+
+
+def as_size(size: Any) -> Size:
+    return size if isinstance(size, Dim) else operator.index(size)
 
 
 def _rank(atoms: tuple[Atom, ...]) -> tuple[int, list[str]]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from opwright.call.op import Op, packed
 from opwright.dtypes import DType
 from opwright.graph import sizes
 from opwright.graph.nodes import TENSOR, Call, Edge, Kind, make
-from opwright.graph.sizes import Dim, Shape, Size
+from opwright.graph.sizes import Dim, Shape, Size, as_size
 from opwright.language import binding
 from opwright.language import functions as ow
 from opwright.runtime.tensor import Tensor
@@ -57,7 +58,9 @@ class Value:
     def reshape(self, *shape: Any) -> Value:
         """One size may be -1."""
         new = list(as_shape(shape[0] if len(shape) == 1 else shape))
-        if new.count(-1) == 1 and 0 not in new:
+        if -1 in new:
+            if new.count(-1) > 1 or 0 in new:
+                raise ValueError(f"reshape: the other sizes of {tuple(new)} do not tell what -1 is")
             new[new.index(-1)] = sizes.product(self.shape) // -sizes.product(new)
         return view("reshape", self, tuple(new))
 
@@ -68,6 +71,17 @@ class Value:
         raise TypeError("a graph value has no elements until its model runs; compute with ops and ow.ops instead")
 
     __array__ = __float__ = __int__ = __iter__ = __bool__
+
+    def __len__(self) -> NoReturn:
+        raise TypeError("a graph value has no len(), since its size may be dynamic; use shape[0]")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("a graph value never changes; make a new one with ow.ops.where, scatter_along or concatenate")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise AttributeError(f"a graph value has no attribute {name!r}{self._hint}")
 
     def __getitem__(self, key: Any) -> Value:
         """NumPy's basic indexing. A slice clamps only if its axis and its bounds are fixed."""
@@ -125,10 +139,6 @@ class Value:
     __hash__ = object.__hash__
 
 
-def as_size(size: Any) -> Size:
-    return size if isinstance(size, Dim) else operator.index(size)
-
-
 def as_shape(shape: Any) -> Shape:
     return tuple(map(as_size, shape if isinstance(shape, Sequence) else [shape]))
 
@@ -158,12 +168,15 @@ def value_of(array: Any) -> Value:
     if isinstance(array, Value):
         return array
     if (host := arrays.host_of(array)) is None:
-        raise TypeError(f"expected a graph value or an array, not a {type(array).__name__}")
+        found = (
+            f"the size {array}, of which ow.ops.cast makes a value" if isinstance(array, Dim) else reprlib.repr(array)
+        )
+        raise TypeError(f"expected a graph value or an array, not {found}")
     try:
         array = host.accept(array, False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"a constant {error}") from None
-    tensor = Tensor.from_numpy(np.array(array)) if host is arrays.NUMPY else host.to_tensor(array)
+    tensor = Tensor.from_numpy(np.array(array, order="C")) if host is arrays.NUMPY else host.to_tensor(array)
     return Value(Edge(make("constant", (), tensor)))
 
 

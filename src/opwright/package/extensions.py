@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 from opwright.call import Op
 from opwright.package import container, kernels
@@ -33,6 +34,12 @@ def _read_package(path: FilePath, trust_kernels: bool) -> dict[str, Op]:
     return ops
 
 
+class _Ops(dict[str, Op]):
+    def __missing__(self, name: str) -> NoReturn:
+        known = ", ".join(map(repr, sorted(self))) or "none; pass a package as custom_extensions=[...]"
+        raise KeyError(f"there is no custom op {name!r}. The known ones are: {known}")
+
+
 class Extensions:
     """The ops of some packages, and any that are given as they are."""
 
@@ -40,18 +47,21 @@ class Extensions:
         if not isinstance(trust_kernels, bool):
             raise TypeError(f"trust_kernels is True or False, not {trust_kernels!r}")
         self.trust_kernels = trust_kernels
-        self.ops: dict[str, Op] = {}
+        self.ops = _Ops()
         homes: dict[str, FilePath | Op] = {}
-        listed = [given] if isinstance(given, str | os.PathLike | Op) else given
+        listed = [given] if isinstance(given, str | os.PathLike | Op) else list(given)
+        for each in listed:
+            if not isinstance(each, str | os.PathLike | Op):
+                raise TypeError(f"custom_extensions lists paths of packages, and ops, but it holds {each!r}")
         for home in {each if isinstance(each, Op) else os.path.realpath(each): each for each in listed}.values():
             ops = {home.definition.name: home} if isinstance(home, Op) else _read_package(home, trust_kernels)
             if twice := sorted(ops.keys() & homes.keys()):
                 raise PackageError(f"both {homes[twice[0]]} and {home} define the op {twice[0]!r}")
-            self.ops |= ops
+            self.ops.update(ops)
             homes |= dict.fromkeys(ops, home)
 
     def find(self, name: str) -> Op:
-        if name not in self.ops:
-            known = ", ".join(map(repr, sorted(self.ops))) or "none; pass a package as custom_extensions=[...]"
-            raise PackageError(f"there is no custom op {name!r}. The known ones are: {known}")
-        return self.ops[name]
+        try:
+            return self.ops[name]
+        except KeyError as error:
+            raise PackageError(*error.args) from None
