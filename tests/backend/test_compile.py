@@ -69,6 +69,14 @@ def test_a_converter_that_declines_or_errs_is_not_used():
         assert_close(compiled(x), function(x))
 
 
+@pytest.mark.parametrize(("name", "wrong"), [("short", lambda x: x[:1] * 3), ("wide", lambda x: x.double() * 3)])
+def test_a_decomposition_of_another_type_is_refused(name, wrong):
+    operator, function = opaque(name)
+    register_decomposition(operator)(wrong)
+    with pytest.raises(ow.CompileError, match=r"decomposition of backend.* where PyTorch has torch.float32\[5\]"):
+        compile(function, [torch.ones(5)])
+
+
 def test_our_ops_fuse_with_their_neighbours(device, monkeypatch):
     def function(x, y, weight):
         return programs.rms_norm(programs.scale_mul(x, x + y, b=0.5), weight) * 2
@@ -120,6 +128,15 @@ def test_weights_are_never_stale(device):
     assert_close(twin(x), original)
 
 
+def test_an_op_is_never_stale():
+    factor, x = 2, torch.ones(3)
+    scale = ow.op(lambda x: x * factor)
+    compiled = compile(lambda x: scale(x) + 1, [x], require_full_compilation=True)
+    assert compiled(x).tolist() == [3, 3, 3]
+    factor = 5
+    assert compiled(x).tolist() == [6, 6, 6]
+
+
 def test_weights_are_freed_with_the_compiled_module():
     model = nn.Linear(2, 2).eval()
     weight, compiled = weakref.ref(model.weight), compile(model, [torch.ones(2)])
@@ -139,6 +156,13 @@ def test_gradients_are_right(device):
     got, want = (torch.autograd.grad(each(x).mul_(3).sin().sum(), leaves) for each in (compiled, function))
     assert_close(got, want, rtol=1e-4, atol=1e-4)
     assert compiled.report.engines > 1 and "derivative" in str(compiled.report)
+
+
+def test_a_backward_can_be_repeated_and_batched():
+    x = torch.randn(3, requires_grad=True)
+    y, slope = compile(lambda x: (x * 2).sin(), [x], [{0: Dim.AUTO}])(x), 2 * (2 * x).cos()
+    assert_close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], slope)
+    assert_close(torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)[0], slope.diag())
 
 
 def test_tangents_are_not_dropped():
@@ -174,6 +198,25 @@ def test_mutation_and_random_numbers_follow_eager_and_compiling_has_no_effect(de
     assert_close(run(compile), run(lambda model, _: model))
 
 
+@pytest.mark.parametrize("traced", [lambda x: (x[:4], x[4:].clone()), lambda x: (x[:4], x[1:5])])
+def test_inputs_may_overlap_otherwise_than_when_they_were_traced(traced):
+    def function(a, b):
+        return a.mul_(2) + b
+
+    compiled = compile(function, traced(torch.ones(8)))
+    for cut in (traced, lambda x: (x[:4], x[:4]), lambda x: (x[2:6], x[:4]), lambda x: (x[:4], x[4:].clone())):
+        ours, theirs = torch.arange(8.0), torch.arange(8.0)
+        assert_close((compiled(*cut(ours)), ours), (function(*cut(theirs)), theirs))
+
+
+def test_a_size_takes_the_dtype_of_the_tensor_that_it_meets():
+    def function(n, x):
+        return n < len(n) * 40, x == len(n) * 51 + 2
+
+    inputs = torch.zeros(5, dtype=torch.int8), torch.full((2,), 256.0, dtype=torch.bfloat16)
+    assert_close(compile(function, inputs, [{0: Dim.AUTO}, None])(*inputs), function(*inputs))
+
+
 def test_an_op_that_mutates_still_does(device):
     @ow.op(mutates="total")
     def accumulate(total, x):
@@ -202,6 +245,8 @@ def test_an_engine_runs_on_the_current_stream(device):
         (lambda x: compile(torch.sin, [x], [None, None]), ValueError, "each input"),
         (lambda x: compile(nn.ReLU(), [x], {"y": None}), ValueError, "'y'"),
         (lambda x: torch.compile(lambda: -x, backend="opwright", options={"a": 1})(), RuntimeError, "no option 'a'"),
+        (lambda x: torch.compile(lambda: +x * 2, backend="opwright", mode="max-autotune")(), RuntimeError, "no modes"),
+        (lambda x: register_decomposition(torch.ops.aten.matmul.default), ValueError, "apart"),
         (lambda x: register_converter(torch.sin), TypeError, "expected an operator"),
         (lambda x: register_converter(torch.ops.aten.add), ValueError, "one overload"),
         (lambda x: register_converter(torch.ops.aten.linear.default), ValueError, "apart"),

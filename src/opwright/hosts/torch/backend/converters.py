@@ -62,12 +62,12 @@ def _as(x: Value, dtype: Any) -> Value:
     if _is_tensor(x):
         return x if x.dtype == dtype else ops.cast(x, dtype)
     need(not isinstance(x, complex), "it has a complex number")
-    if isinstance(x, int | float) and not dtype.is_float and dtype != dtypes.bool_:
+    if not isinstance(x, int | float):  # a size, which wraps in a narrow integer
+        return x if dtype.is_float or dtype == dtypes.int64 else ops.cast(x, dtype)
+    if dtype.is_integer:
         limits = torch.iinfo(THEIRS[dtype])
         need(limits.min <= x <= limits.max, f"the number {x} does not fit {dtype}")
-    if isinstance(x, int | float):
-        return float(x) if dtype.is_float else bool(x) if dtype == dtypes.bool_ else int(x)
-    return x
+    return float(x) if dtype.is_float else int(x) if dtype.is_integer else bool(x)
 
 
 def _wide(x: Value) -> Value:
@@ -130,11 +130,6 @@ def _power(x: Value, y: Value) -> Value:
     return roots[y](x) if isinstance(y, float) and y in roots else ops.power(x, y)
 
 
-def _clamp(x: Value, min: Value = None, max: Value = None) -> Value:
-    x = x if min is None else ops.maximum(x, min)
-    return x if max is None else ops.minimum(x, max)
-
-
 def _rounding(function: Converter) -> Converter:
     return lambda x: function(x) if x.dtype.is_float else x
 
@@ -149,6 +144,8 @@ def _comparison(function: Converter, out: Result, x: Value, y: Value) -> Value:
     if dtype.is_float and isinstance(y, int | float):
         with np.errstate(over="ignore"):
             y = float(np.array(float(y)).astype(dtypes.to_numpy(dtype)))
+    elif dtype.is_float:
+        y = ops.cast(y, dtype)  # a size is rounded too
     return function(_as(x, dtype), _as(y, dtype))
 
 
@@ -187,7 +184,7 @@ def _register_tables() -> None:
     _elementwise("sign", lambda x: ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype))  # 0 for NaN
     _elementwise("div.Tensor_mode div.Scalar_mode", _divide)
     _elementwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", _power)
-    _elementwise("clamp clamp.Tensor", _clamp)
+    _elementwise("clamp clamp.Tensor", ops.clip)
     reductions = {"sum sum.dim_IntList": ops.sum, "mean mean.dim": ops.mean, "prod prod.dim_int": ops.prod}
     reductions |= {"amax max": ops.max, "amin min": ops.min, "any any.dim any.dims": ops.any}
     for names, function in reductions.items():
@@ -206,9 +203,7 @@ def _where(out: Result, condition: Value, x: Value, y: Value) -> Value:
 @converts("clone alias detach lift_fresh_copy _to_copy prims::convert_element_type")
 def _copy(out: Result, x: Value, *_: Any, pin_memory: bool = False, **layout: Any) -> Value:
     need(not pin_memory, "it pins memory")
-    wraps = (
-        x.dtype.is_float and not out.dtype.is_float and out.dtype != dtypes.bool_
-    )  # where a cast of ours would clamp
+    wraps = x.dtype.is_float and out.dtype.is_integer  # where a cast of ours would clamp
     return _as(_as(x, dtypes.int64) if wraps else x, out.dtype)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,6 +31,9 @@ class Partition:
         judge = Judge(self.sources)
         self.reasons: dict[Node, str] = {}  # of the nodes that fall back
         self.shared: set[Node] = set()
+        self.unchanged: dict[
+            Callable[[], bool], str
+        ] = {}  # whether the ops in the engines still are as they were built
         for node in self.calls:
             if nodes.is_item(node) or nodes.is_arithmetic(node):
                 self.shared.add(node)
@@ -117,6 +120,7 @@ class Partition:
             engine = Engine(key[1], inputs, body, outputs)
             if is_guarded:
                 engine.vouch_for(inputs)
+            self.unchanged |= engine.model._unchanged
             sizes: list[Any] = []
             for symbol in engine.symbols:
                 source, axis = self.sources[symbol]

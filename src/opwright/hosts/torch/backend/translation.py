@@ -16,6 +16,7 @@ from opwright import dtypes, ops
 from opwright.errors import CompileError
 from opwright.graph.nodes import TensorType
 from opwright.graph.tracing import Graph
+from opwright.graph.values import Value
 from opwright.hosts.torch.backend import nodes
 from opwright.hosts.torch.backend.converters import BUILT_IN, Result, need
 from opwright.hosts.torch.backend.registry import CONVERTERS
@@ -117,7 +118,7 @@ class Translation:
         for at in [0] if is_single else [user.args[1] for user in node.users]:
             assert isinstance(at, int)
             result, want = results[at] if at < len(results) else None, wanted[at]
-            need(hasattr(result, "dtype") and want, f"its result {at} is used, and the converter does not give that")
+            need(isinstance(result, Value) and want, f"its result {at} is used, and the converter gives no graph value")
             assert result is not None and want
             if not (converter or own) and result.dtype != want.dtype:
                 result = results[at] = ops.cast(result, want.dtype)
