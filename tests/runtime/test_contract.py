@@ -585,7 +585,8 @@ def test_ctrl_c_ends_a_wait_and_nothing_else(rig):
     rt.copy(buffer, out)
     with rig.held(rt.Write(buffer)) as held:
         rig.submit([rig.affine(buffer, buffer, 5)])
-        for wait in (held.wait, rig.device.wait, lambda: contents(buffer), lambda: rt.copy(buffer, out)):
+        waits = [held.wait, rig.device.wait, lambda: contents(buffer), lambda: rt.copy(buffer, out)]
+        for wait in waits + [rig.device.driver.drain] * (rig.kind == "cuda"):  # which waits inside CUDA
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT]).start()  # needs the GIL
                 wait()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from opwright.runtime.memory import Block
 
 PACE = 256  # a queue is looked after once in this many submits, and runs at most three times as many ahead
-_SLICE_SECONDS = 0.05  # of a wait, between looks at Ctrl-C and loss
+SLICE_SECONDS = 0.05  # of a wait, between looks at Ctrl-C and loss
 
 # Guards all stamps and queues. Nothing waits for a device while holding it, and no finaliser takes it.
 lock = threading.RLock()
@@ -137,7 +137,7 @@ def wait_out(queue: Queue, ticket: int, deadline: float = math.inf) -> None:
     """Returns once the work is complete or has failed, or at the deadline."""
     left = 0.0
     while not queue.reached(ticket, left) and queue.failure is None:
-        left = min(_SLICE_SECONDS, deadline - time.monotonic())
+        left = min(SLICE_SECONDS, deadline - time.monotonic())
         if not left > 0:
             return
 

@@ -217,7 +217,6 @@ int cuEventRecord(Event *event, Stream *stream) {
     return enqueue(stream, (Work){RECORD, .mark = event->mark = NEW(Mark, 1)});
 }
 int cuEventQuery(Event *event) { HEALTHY; LIVE(event, EVENT); return event->mark && !event->mark->reached ? NOT_READY : 0; }
-int cuEventSynchronize(Event *event) { HEALTHY; LIVE(event, EVENT); UNTIL(!event->mark || event->mark->reached); return fault; }
 int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
     HEALTHY; LIVE(start, EVENT); LIVE(end, EVENT); REQUIRE(start->timed && end->timed && start->mark && end->mark, BAD_HANDLE);
     if (!start->mark->reached || !end->mark->reached) return NOT_READY;

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from opwright.runtime import elf
 from opwright.runtime.drivers.base import Command, DeviceLost, Driver, Memory, Properties
-from opwright.runtime.drivers.cuda.api import RING, CudaError, Step, Words, bindings, call, current
+from opwright.runtime.drivers.cuda.api import RING, CudaError, Step, Words, bindings, call, call_aside, current
 from opwright.runtime.drivers.cuda.graphs import Graph
 from opwright.runtime.timeline import lock
 
@@ -132,8 +132,7 @@ class CudaDriver(Driver):
         return address, ("cuMemFree" if memory == "device" else "cuMemFreeHost", address)
 
     def free(self, owner: tuple[str, int]) -> None:
-        with current(self.context):
-            call(*owner)
+        call_aside(self.context, *owner)
 
     def can_address(self, owner: Driver, memory: Memory, copying: bool) -> bool:
         return owner is self or (isinstance(owner, CudaDriver) and (copying or memory != "device"))
@@ -149,23 +148,21 @@ class CudaDriver(Driver):
         keys = [options.CU_JIT_ERROR_LOG_BUFFER, options.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         log = bytearray(_LOG_BYTES)
         if binary not in self._modules:
-            with current(self.context):
-                try:
-                    module = call("cuModuleLoadDataEx", binary + b"\0", 2, keys, [log, _LOG_BYTES])
-                except CudaError as error:
-                    details = log.partition(b"\0")[0].decode(errors="replace")
-                    raise ValueError(f"cannot load the image: {error}\n{details}".strip()) from None
+            try:
+                module = call_aside(self.context, "cuModuleLoadDataEx", binary + b"\0", 2, keys, [log, _LOG_BYTES])
+            except CudaError as error:
+                details = log.partition(b"\0")[0].decode(errors="replace")
+                raise ValueError(f"cannot load the image: {error}\n{details}".strip()) from None
             self._modules.setdefault(binary, int(module))
         return self._modules[binary]
 
     def function(self, module: int, name: str) -> int | None:
-        with current(self.context):
-            try:
-                return int(call("cuModuleGetFunction", module, name.encode()))
-            except CudaError as error:
-                if error.status != "CUDA_ERROR_NOT_FOUND":
-                    raise
-                return None
+        try:
+            return int(call_aside(self.context, "cuModuleGetFunction", module, name.encode()))
+        except CudaError as error:
+            if error.status != "CUDA_ERROR_NOT_FOUND":
+                raise
+            return None
 
     def parameters(self, module: int, name: str) -> Sequence[int] | None:
         if call("cuDriverGetVersion") < 12040:
@@ -209,9 +206,9 @@ class CudaDriver(Driver):
             function(self.native_queue, *args)
 
     def prepare(self, commands: Sequence[Command], words: Sequence[int]) -> Callable[..., None]:
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError), current(self.context):
             while self.unreachable:
-                self.free(self.unreachable.popleft())
+                call(*self.unreachable.popleft())
         if any(command.kind == "call" for command in commands):
             eager = super().prepare(commands, words)
         else:
@@ -267,8 +264,9 @@ class CudaDriver(Driver):
 
         @functools.cache
         def read() -> int:
+            while not self._query(event):  # another library's stream may still be busy
+                time.sleep(_SPIN_SECONDS)
             with current(self.context):
-                call("cuEventSynchronize", event)
                 milliseconds: float = call("cuEventElapsedTime", origin, event)
                 call("cuEventDestroy", event)
             return start + round(milliseconds * 1e6)
@@ -304,5 +302,4 @@ class CudaDriver(Driver):
         self._order(producer or _LEGACY_STREAM, self.native_queue)
 
     def drain(self) -> None:
-        with current(self.context):
-            call("cuCtxSynchronize")
+        call_aside(self.context, "cuCtxSynchronize")

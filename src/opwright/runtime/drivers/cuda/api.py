@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import functools
 import string
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from opwright.runtime import jit, llvm
 from opwright.runtime.drivers.base import DeviceLost
+from opwright.runtime.timeline import SLICE_SECONDS
 
 RING = 1024  # events of a queue, used in turn; more than the tickets that it may run ahead
 
@@ -95,6 +98,31 @@ def current(context: int) -> Iterator[None]:
     finally:
         if not status:
             pop(mode + 8)
+
+
+def call_aside(context: int, function: str, *args: object) -> Any:
+    """For a function that may wait for the GPU. Ctrl-C ends the wait for it, and it goes on on a thread of its own."""
+    outcome: list[Any] = []
+    running = threading.Lock()
+
+    def run() -> None:
+        try:
+            with current(context):
+                outcome.append(call(function, *args))
+        except BaseException as error:
+            outcome.append(error)
+        running.release()
+
+    running.acquire()
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # the interpreter is shutting down, or has too many threads
+        run()
+    while not running.acquire(timeout=SLICE_SECONDS):
+        pass
+    if isinstance(outcome[0], BaseException):
+        raise outcome.pop()
+    return outcome[0]
 
 
 @functools.cache
