@@ -204,6 +204,16 @@ def test_dlpack_shares_memory(rig):
         rt.Buffer.from_dlpack(array[::2])
 
 
+@queued
+def test_a_tensor_over_a_buffer_follows_the_buffer_s_later_work(rig):
+    buffer, launch = rig.filled([1]), rig.affine(0, 0, 5)
+    tensor = ow.Tensor.from_dlpack(buffer)
+    with rig.held():
+        rig.submit([launch], [buffer])
+        assert waits_for(rig, tensor.to_numpy)
+    assert tensor.to_numpy().view(np.int32) == 5
+
+
 @pytest.mark.parametrize("memory", MEMORIES)
 def test_a_block_excludes_conflicting_work(rig, memory):
     buffer, other = rig.filled([1], memory), rig.filled([2])

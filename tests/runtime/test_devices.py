@@ -1,5 +1,7 @@
 """What every driver promises: buffers, copies, images and launches."""
 
+import copy
+import pickle
 import struct
 import subprocess
 import sys
@@ -8,9 +10,11 @@ import numpy as np
 import pytest
 from launching import launch
 
+import opwright as ow
 from opwright import runtime as rt
 from opwright.runtime import device as devices
 from opwright.runtime import elf, jit, llvm, pool
+from opwright.runtime.drivers import host
 
 # out[group] = out[group] * scale + shift, for each calling convention.
 BODY = """
@@ -187,6 +191,7 @@ def test_damage_that_would_abort_the_linker_is_refused():
 
 def test_a_long_copy_on_the_pool_moves_every_byte(monkeypatch):
     monkeypatch.setattr(pool, "thread_count", lambda: 14)
+    monkeypatch.setattr(host, "_STEP_BYTES", 2**21 - 3)
     source, target = np.random.default_rng(0).integers(1, 256, 2**21 + 77, np.uint8), np.zeros(2**21 + 79, np.uint8)
     rt.copy(over(source), over(target[1:-1]))
     assert (target[1:-1] == source).all() and target[0] == target[-1] == 0
@@ -196,6 +201,57 @@ def test_an_object_for_another_processor_is_refused():
     other = "aarch64" if jit.architecture() == "x86_64" else "x86_64"
     with pytest.raises(ValueError, match="not a relocatable object for"):
         rt.Image(rt.host(), llvm.compile_object("define void @f() { ret void }", f"{other}-unknown-linux-gnu"))
+
+
+def test_an_executable_is_foreign_and_not_damaged():
+    with open(sys.executable, "rb") as file, pytest.raises(ValueError, match="not a relocatable object"):
+        rt.Image(rt.host(), file.read())
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("@n = internal thread_local global i32 0", "thread-local variable 'n'"),
+        ("@n = external thread_local global i32", "thread-local variable 'n'"),
+        ("@n = internal ifunc i32 (), ptr @f", "indirect function 'n'"),
+        ('@n = global ptr @f, section ".init_array.00101"', "constructors"),
+    ],
+)
+def test_what_the_linker_would_not_set_up_is_refused(source, message):
+    with pytest.raises(ValueError, match=message):
+        rt.Image(rt.host(), llvm.compile_object(source + "\ndefine ptr @f() { ret ptr @n }"))
+
+
+def test_a_file_that_is_open_twice_still_overlaps_itself(tmp_path):
+    written = rt.disk().create(tmp_path / "file", 24)
+    rt.copy(filled(rt.host(), [1, 2, 3]), written)
+    opened = rt.disk().open(tmp_path / "file")
+    with pytest.raises(ValueError, match="overlap"):
+        rt.copy(opened.view(0, 16), written.view(8, 16))
+    rt.copy(opened.view(0, 8), written.view(8, 8))
+    assert contents(opened) == [1, 1, 3]
+
+
+def test_opwrights_dtypes_serve_like_numpys():
+    with filled(rt.host(), [1.5]).read(ow.float64) as array:
+        assert array.tolist() == [1.5] and rt.Scalar(0, ow.int32).dtype == np.int32
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, pickle.dumps])
+def test_a_device_is_not_duplicated(duplicate):
+    with pytest.raises(TypeError, match="open it again"):
+        duplicate(rt.host())
+
+
+def test_a_driver_that_could_not_keep_its_work_in_order_is_refused():
+    class Hasty(host.HostDriver):
+        queues = ("only",)
+
+    with pytest.raises(TypeError, match="Hasty has queues, so it needs `signal` and `wait`"):
+        rt.open_device("hasty", Hasty)
+    Hasty.wait = lambda *_: True
+    with pytest.raises(ValueError, match="hasty cannot call a library"):
+        rt.Submission(rt.open_device("hasty", Hasty), [rt.Call(print)])
 
 
 def test_each_wait_calls_the_hooks(target, monkeypatch):

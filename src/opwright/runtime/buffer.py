@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from opwright import dtypes
+from opwright.dtypes import DType
 from opwright.runtime import order, profiling
 from opwright.runtime.device import Device, host
 from opwright.runtime.drivers.base import Memory
+from opwright.runtime.drivers.disk import File
 from opwright.runtime.memory import Block
 from opwright.runtime.order import Mode
 from opwright.runtime.timeline import Point, Stamp, lock, wait_for, wait_out
+
+if TYPE_CHECKING:
+    from opwright.runtime.tensor import Tensor
 
 _LEAST_CHUNK, _MOST_CHUNK = 2**20, 2**22  # bytes that are staged at a time
 _CHUNKS_IN_FLIGHT = 8
@@ -79,8 +86,7 @@ class Buffer:
     def __dlpack_device__(self) -> Any:
         return self._as_tensor().__dlpack_device__()
 
-    def _as_tensor(self) -> Any:
-        from opwright import dtypes
+    def _as_tensor(self) -> Tensor:
         from opwright.runtime import tensor
 
         return tensor.over(self, self.address, dtypes.uint8, (self.nbytes,), (1,))
@@ -106,17 +112,17 @@ class Buffer:
         view.device, view.address, view.nbytes, view.readonly = self.device, self.address + offset, size, self.readonly
         return view
 
-    def read(self, dtype: DTypeLike = np.uint8) -> contextlib.AbstractContextManager[NDArray[Any]]:
+    def read(self, dtype: DTypeLike | DType = np.uint8) -> contextlib.AbstractContextManager[NDArray[Any]]:
         """Waits for the last write, and lends a read-only array of the contents to a `with` block."""
-        return self._lend(np.dtype(dtype), "read")
+        return self._lend(numpy_type(dtype), "read")
 
-    def write(self, dtype: DTypeLike = np.uint8) -> contextlib.AbstractContextManager[NDArray[Any]]:
+    def write(self, dtype: DTypeLike | DType = np.uint8) -> contextlib.AbstractContextManager[NDArray[Any]]:
         """Waits for every use, and lends an array of the contents to a `with` block."""
-        return self._lend(np.dtype(dtype), "write")
+        return self._lend(numpy_type(dtype), "write")
 
     @contextlib.contextmanager
     def _lend(self, dtype: np.dtype[Any], mode: Mode) -> Iterator[NDArray[Any]]:
-        if dtype.hasobject or not dtype.itemsize:
+        if dtype.hasobject or dtype.shape or not dtype.itemsize:
             raise TypeError(f"a buffer cannot hold elements of type {dtype}")
         if self.nbytes % dtype.itemsize or self.address % dtype.alignment:
             raise ValueError(f"{self} at address {self.address:#x} is not a whole number of aligned {dtype} elements")
@@ -190,6 +196,10 @@ def _is_sole_handle(buffer: Buffer) -> bool:
     return buffer.nbytes == (buffer._whole or buffer).nbytes and not (buffer.readonly or is_shared)
 
 
+def numpy_type(dtype: DTypeLike | DType) -> np.dtype[Any]:
+    return dtypes.to_numpy(dtype) if isinstance(dtype, DType) else np.dtype(dtype)
+
+
 def checked(buffer: Buffer) -> Buffer:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"expected a Buffer, not a {type(buffer).__name__}; Buffer.from_dlpack wraps an array")
@@ -219,7 +229,10 @@ def check_copy(src: Buffer, dst: Buffer) -> None:
         raise ValueError("cannot copy to a read-only buffer")
     # Addresses also find memory that was wrapped twice.
     one_space = src.device is dst.device or (src._block.heap.host_addressable and dst._block.heap.host_addressable)
-    if one_space and abs(src.address - dst.address) < src.nbytes:
+    distance, first, second = src.address - dst.address, src._block.owner, dst._block.owner
+    if isinstance(first, File) and isinstance(second, File) and os.path.samestat(first.facts, second.facts):
+        distance -= first.address - second.address
+    if one_space and abs(distance) < src.nbytes:
         raise ValueError("cannot copy between buffers that overlap")
 
 

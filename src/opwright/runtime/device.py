@@ -45,6 +45,9 @@ class Device:
     def __str__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self!r} cannot be pickled or copied; open it again where it is needed")
+
     @property
     def properties(self) -> Properties:
         return self.driver.properties
@@ -226,8 +229,17 @@ def _open(name: str, make_driver: Callable[[], Driver], index: int, kind: type[D
             driver = make_driver()
             if not isinstance(driver, Driver):
                 raise TypeError(f"a device needs an instance of a subclass of Driver, not {driver!r}")
+            _check_queues(driver)
             _devices[name] = kind(name, driver, index)
         return _devices[name]
+
+
+def _check_queues(driver: Driver) -> None:
+    name = type(driver).__name__
+    if isinstance(driver.queues, str):
+        raise TypeError(f"{name}.queues is a tuple of names, not {driver.queues!r}")
+    if driver.queues and type(driver).wait is Driver.wait:  # its work would pass for complete at once
+        raise TypeError(f"{name} has queues, so it needs `signal` and `wait`")
 
 
 def host() -> Device:

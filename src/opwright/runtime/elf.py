@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 MAGIC = b"\x7fELF"
 _SYMBOL_TABLE, _STRINGS, _RELOCATIONS, _NO_BITS = 2, 3, 4, 8
-_FUNCTION, _SECTION, _COMMON_TYPE = 2, 3, 5  # types of symbol
+_FUNCTION, _SECTION, _COMMON_TYPE, _THREAD_LOCAL, _INDIRECT = 2, 3, 5, 6, 10  # types of symbol
 _GLOBAL, _HIDDEN, _LOADED = 1, 2, 2
 _ABSOLUTE, _COMMON = 0xFFF1, 0xFFF2  # in the place of a symbol's section
 _MOST_BYTES = 2**31
@@ -35,6 +35,12 @@ class Symbol(NamedTuple):
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError("cannot load the image: the ELF object is cut short or damaged")
+
+
+def _refuse(has: object, what: str) -> None:
+    """For what the linker takes but does not set up, so that the code would go wrong in silence."""
+    if has:
+        raise ValueError(f"cannot load the image: it has {what}, which host kernels cannot use")
 
 
 def sections(binary: bytes) -> list[Section]:
@@ -71,6 +77,7 @@ def symbols(binary: bytes) -> list[Symbol]:
             and part.offset + part.size <= _MOST_BYTES
         )
         _require(_is_alignment(part.alignment))
+        _refuse(name.startswith((".init_array", ".preinit_array", ".ctors")), "constructors")
         if part.kind in (_SYMBOL_TABLE, _RELOCATIONS):
             _require(part.entry_bytes == 24 and part.size % 24 == 0 and part.offset % 8 == 0)
         if part.kind == _SYMBOL_TABLE:
@@ -83,6 +90,8 @@ def symbols(binary: bytes) -> list[Symbol]:
                     else placed and info & 15 != _COMMON_TYPE
                 )
                 name = text(part.link, start)
+                _refuse(info & 15 == _THREAD_LOCAL, f"the thread-local variable {name!r}")
+                _refuse(info & 15 == _INDIRECT, f"the indirect function {name!r} (from ifunc or target_clones)")
                 _require(name or not is_loaded or info == _SECTION)
                 is_loaded.append(not 0 < at < len(parts) or bool(parts[at].flags & _LOADED))
                 if info >> 4 >= _GLOBAL and visibility != _HIDDEN and name != "_GLOBAL_OFFSET_TABLE_":

@@ -19,10 +19,11 @@ class Disk(Device):
         """A regular file, read-only."""
         self._check()
         file = File(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not wait for a writer
-        facts = os.fstat(file.descriptor)
-        if not stat.S_ISREG(facts.st_mode) or facts.st_size > MAX_FILE_BYTES:
-            raise OSError(f"{file.path} is not a regular file of at most {MAX_FILE_BYTES} bytes")
-        return Buffer._wrap(self, file.address, facts.st_size, file, readonly=True)
+        if not stat.S_ISREG(file.facts.st_mode):
+            raise OSError(f"{file.path} is not a regular file")
+        if file.facts.st_size > MAX_FILE_BYTES:
+            raise OSError(f"{file.path} has more than {MAX_FILE_BYTES} bytes")
+        return Buffer._wrap(self, file.address, file.facts.st_size, file, readonly=True)
 
     def create(self, path: str | os.PathLike[str], size: int) -> Buffer:
         """A new file of zeros, whose space is reserved at once. It never replaces one."""

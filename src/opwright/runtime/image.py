@@ -15,6 +15,7 @@ class Image:
     """Code for a device: PTX or cubin on CUDA, a relocatable ELF object on the host. Index it by a kernel's name."""
 
     __module__ = "opwright.runtime"
+    __iter__ = None  # or `in` and `for` would ask for the kernels 0, 1, 2, ...
 
     def __init__(self, device: Device, binary: bytes | str) -> None:
         if not isinstance(device, Device):

@@ -35,9 +35,7 @@ class Library:
     """
 
     def __init__(self, binary: bytes, imports: Mapping[str, int] | None = None, *, permanent: bool = False) -> None:
-        symbols = elf.symbols(binary)
-        if struct.unpack_from("<HH", binary, 16) != (_RELOCATABLE, _ELF_MACHINES[architecture()]):
-            raise ValueError(f"cannot load the image: it is not a relocatable object for {architecture()}")
+        symbols = _symbols(binary)
         builder = llvm.binding().JITLibraryBuilder().add_object_img(binary)
         for symbol in symbols:
             if symbol.defined:
@@ -50,7 +48,7 @@ class Library:
             try:
                 tracker = builder.link(_linker(), f"opwright{next(_serial_numbers)}")
             except RuntimeError as error:
-                raise ValueError(f"cannot load the image: {error}") from None
+                raise ValueError(f"cannot load the image: {error}; was it built with -fPIC?") from None
         self.addresses: dict[str, int] = {symbol.name: tracker[symbol.name] for symbol in symbols if symbol.defined}
         self.functions = {symbol.name: self[symbol.name] for symbol in symbols if symbol.defined and symbol.is_function}
         if permanent:
@@ -62,10 +60,17 @@ class Library:
         return self.addresses[name]
 
 
+def _symbols(binary: bytes) -> list[elf.Symbol]:
+    elf.sections(binary)
+    if struct.unpack_from("<HH", binary, 16) != (_RELOCATABLE, _ELF_MACHINES[architecture()]):
+        raise ValueError(f"cannot load the image: it is not a relocatable object for {architecture()}, as from gcc -c")
+    return elf.symbols(binary)
+
+
 @functools.lru_cache(maxsize=16)
 def rehearse(binary: bytes) -> None:
     """Links a stranger's object in another process first, as LLVM aborts over some damage that no table shows."""
-    elf.symbols(binary)
+    _symbols(binary)
     source = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as jit; jit.Library(sys.stdin.buffer.read())"
     with contextlib.suppress(OSError):  # an embedded Python may have no executable
         command = [sys.executable or "", "-c", source, *map(str, sys.path)]

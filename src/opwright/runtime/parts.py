@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from opwright.runtime.buffer import Buffer
+from opwright.dtypes import DType
+from opwright.runtime.buffer import Buffer, numpy_type
 from opwright.runtime.image import Entry
 from opwright.runtime.order import Mode
 
@@ -36,8 +37,8 @@ class Slot:
 class Scalar:
     """An argument or a number of groups that `submit` fills, with `scalars[index]` as that type."""
 
-    def __init__(self, index: int, dtype: DTypeLike = np.int64) -> None:
-        self.index, self.dtype = _position(index), np.dtype(dtype)
+    def __init__(self, index: int, dtype: DTypeLike | DType = np.int64) -> None:
+        self.index, self.dtype = _position(index), numpy_type(dtype)
         if self.dtype.str[1:] not in _FORMATS or not self.dtype.isnative:
             raise TypeError(f"a scalar is a bool, an integer or a float of at most 64 bits, not {self.dtype}")
         self._pack = struct.Struct(_FORMATS[self.dtype.str[1:]]).pack

@@ -13,7 +13,7 @@ import numpy as np
 from opwright.runtime import order, profiling, shortcut
 from opwright.runtime.buffer import Buffer, can_address, check_copy, checked, queue_for, transfer, worker_for
 from opwright.runtime.device import Device
-from opwright.runtime.drivers.base import Command, issue
+from opwright.runtime.drivers.base import Command, Driver, issue
 from opwright.runtime.image import check_limit
 from opwright.runtime.order import Mode
 from opwright.runtime.parts import MAX_POSITION, Argument, Call, Copy, Launch, Scalar, Use
@@ -41,6 +41,8 @@ class Submission:
         for part in self._parts:
             if not isinstance(part, Part):
                 raise TypeError(f"a part of a submission is a Copy, a Launch or a Call, not {part!r}")
+            if isinstance(part, Call) and not _orders_calls(device.driver):
+                raise ValueError(f"{device} cannot call a library: its driver needs a `native_queue` or a `call`")
         for launch in dict.fromkeys(part for part in self._parts if isinstance(part, Launch)):
             _check_launch(device, launch)
         self._whole = Run(device, self._parts, self._buffer_slots)
@@ -124,6 +126,10 @@ def _stamps_of(point: Point) -> tuple[Stamp, ...]:
     if not isinstance(point, Point):
         raise TypeError(f"a submit waits for points, not for {point!r}")
     return point._stamps()
+
+
+def _orders_calls(driver: Driver) -> bool:
+    return not driver.queues or bool(driver.native_queue) or type(driver).call is not Driver.call
 
 
 def _check_launch(device: Device, launch: Launch) -> None:

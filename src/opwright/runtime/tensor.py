@@ -69,6 +69,8 @@ class Tensor:
         """A tensor that shares the memory of any DLPack array. Its work follows what the producer has queued so far."""
         if isinstance(array, Tensor):
             return array
+        if isinstance(array, Buffer) and not array._block.heap.host_addressable:
+            return array.view(0, array.nbytes)._as_tensor()  # which keeps the work on the two in order
         if isinstance(array, np.ndarray):  # NumPy cannot export bfloat16 or float8 itself
             return Tensor.from_numpy(array)
         if not (hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__")):

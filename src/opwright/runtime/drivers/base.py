@@ -113,7 +113,7 @@ class Driver(ABC):
         self, queue: int, function: Any, groups: int, threads: int, shared_bytes: int, args: Sequence[int]
     ) -> None:
         """Queues a kernel over at least one group. A narrow argument is in the low bits of its word."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} loads kernels, so it needs `launch`")
 
     def call(self, queue: int, function: Callable[..., object], args: Sequence[int]) -> None:
         """Lets a library queue its own work. The function may instead be run later, in the queue's order."""

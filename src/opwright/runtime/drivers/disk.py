@@ -23,7 +23,7 @@ class File:
     def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
         self.path, self.descriptor = os.fsdecode(path), os.open(path, flags, 0o666)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self.address = _IS_FILE + (self.descriptor << _OFFSET_BITS)
+        self.address, self.facts = _IS_FILE + (self.descriptor << _OFFSET_BITS), os.fstat(self.descriptor)
         _paths[self.descriptor] = self.path
 
 

@@ -26,6 +26,7 @@ from opwright.runtime.drivers.base import Command, Driver, Memory, Properties, i
 
 _ALIGNMENT = 64
 _MANY_COMMANDS = 4
+_STEP_BYTES = 2**26  # of a copy, between looks at Ctrl-C
 _copy_with_gil = ctypes.PYFUNCTYPE(None, *[ctypes.c_size_t] * 3)(jit.address_of(ctypes.memmove))
 
 
@@ -49,8 +50,9 @@ class HostDriver(Driver):
     def copy(self, queue: int, source: int, destination: int, nbytes: int) -> None:
         if nbytes < pool.SHARED_COPY_BYTES:  # it keeps the GIL, which is slow to get back
             _copy_with_gil(destination, source, nbytes)
-        else:
-            pool.copy(destination, source, nbytes)
+            return
+        for done in range(0, nbytes, _STEP_BYTES):
+            pool.copy(destination + done, source + done, min(_STEP_BYTES, nbytes - done))
 
     def load(self, binary: bytes) -> jit.Library:
         return jit.Library(binary)
