@@ -48,6 +48,8 @@ def folder(function):
 
 
 def parse(source):
+    if source.__name__ == "<lambda>":  # its lines need not be a statement
+        return ast.parse(" + ".join([*source.__code__.co_names, *source.__code__.co_freevars]))
     return ast.parse(textwrap.dedent(inspect.getsource(source)))
 
 
