@@ -86,7 +86,7 @@ def test_the_sample_kernel_assembles(cubin):
 
 def test_a_cubin_loads(gpu, cubin):
     out = zero(gpu)
-    image = rt.Image(gpu, cubin("sm_{}{}".format(*gpu.properties.compute_capability)))
+    image = rt.Image(gpu, cubin("sm_{}{}".format(*gpu.properties.architecture)))
     launch(image["late"], 3, 32, 4, [out._buffer, np.int32(1), np.int32(0), 0])
     assert out.to_numpy()[0] == 96
 
@@ -94,13 +94,13 @@ def test_a_cubin_loads(gpu, cubin):
 def test_properties_agree_with_pytorch(gpu):
     ours, theirs = gpu.properties, torch.cuda.get_device_properties(0)
     assert devices.accelerator_count() == torch.cuda.device_count()
-    assert (ours.name, ours.compute_capability) == (theirs.name, (theirs.major, theirs.minor))
+    assert (ours.name, ours.architecture) == (theirs.name, (theirs.major, theirs.minor))
     assert ours.multiprocessors == theirs.multi_processor_count
     assert ours.max_shared_bytes == theirs.shared_memory_per_block_optin
 
 
 def test_the_driver_reads_the_ptx_version_it_reports(gpu):
-    version = ".version {}.{}".format(*divmod(gpu.properties.ptx_version, 10))
+    version = ".version {}.{}".format(*divmod(gpu.properties.code_version, 10))
     assert rt.Image(gpu, PTX.replace(".version 7.0", version))["late"].address
 
 

@@ -60,8 +60,8 @@ def target_of(device: Device, choice: str | None) -> Target:
     if device.kind != "cuda":
         return named(choice or ("cpu" if device.kind == "host" else "simulator"))
     facts = device.properties
-    major, minor = facts.compute_capability
-    return _gpu(10 * major + minor, facts.ptx_version, facts.multiprocessors)
+    major, minor = facts.architecture
+    return _gpu(10 * major + minor, facts.code_version, facts.multiprocessors)
 
 
 def runner_of(device: Device, choice: str | None) -> Device:

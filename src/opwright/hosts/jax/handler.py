@@ -72,7 +72,7 @@ def prepare(
     With `defers`, a failed check only goes to the device's status word, and XLA runs on.
     """
     function = program.function
-    oldest = min(devices, key=lambda each: each.properties.compute_capability if each.kind == "cuda" else 0)
+    oldest = min(devices, key=lambda each: each.properties.architecture if each.kind == "cuda" else 0)
     with compiling(function.name):
         target = targets.target_of(oldest, None)
         specialisation = specialise(function, views, scalars, target.is_gpu)

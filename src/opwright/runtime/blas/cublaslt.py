@@ -55,7 +55,7 @@ def parts(device: Device, gemm: Gemm) -> list[Call]:
         raise ValueError(f"a matrix on a GPU has sizes and strides of at most {MAX_SIZE}, unlike in {_describe(gemm)}")
     context = cast(CudaDriver, device.driver).context
     with api.current(context), _lock:
-        matmul = Matmul(gemm, (32 if device.properties.compute_capability >= (9, 0) else 4) << 20)  # as NVIDIA advises
+        matmul = Matmul(gemm, (32 if device.properties.architecture >= (9, 0) else 4) << 20)  # as NVIDIA advises
         matmul.choose_algorithm(_handle(context))
     # All products of a device run on one queue, so they can share it. Most need next to none.
     workspace = _workspaces.get(device)

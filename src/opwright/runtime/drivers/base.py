@@ -29,8 +29,8 @@ class Properties(NamedTuple):
     max_groups: int = 2**62
     max_threads: int = 1
     multiprocessors: int = 0
-    compute_capability: tuple[int, int] = (0, 0)  # this and the next are 0 except on NVIDIA GPUs
-    ptx_version: int = 0  # the newest that the driver accepts: 87 is PTX 8.7
+    architecture: tuple[int, int] = (0, 0)  # as its maker numbers it: (9, 0) is NVIDIA's compute capability 9.0
+    code_version: int = 0  # the newest version of its binaries that the driver loads: 87 is PTX 8.7
     threads_per_multiprocessor: int = 0
     default_shared_bytes: int = 0  # per group, without `reserve_shared`
     max_shared_bytes: int = 0  # per group
