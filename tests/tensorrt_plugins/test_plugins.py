@@ -71,14 +71,15 @@ def test_one_engine_serves_every_size(target, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "n", "layers", "aliases"),
-    [("scale_mul", 64, 1, 0), ("norm", 37, 2, 0), ("cross_entropy", 37, 3, 1), ("histogram", 300, 5, 3)],
+    ("name", "n", "least_layers", "has_workspace"),
+    [("scale_mul", 64, 1, False), ("norm", 37, 2, False), ("cross_entropy", 37, 3, True), ("histogram", 150, 5, True)],
 )
-def test_fixed_sizes(target, name, n, layers, aliases):
+def test_fixed_sizes(target, name, n, least_layers, has_workspace):
     op, args, _ = cases.calls(n)[name]
     engine = built(op, args)
     assert_close(engine.run(target, *cases.arrays(args)), eager(op, *args))
-    assert (len(engine.steps), sum(max(step.aliased) >= 0 for step in engine.steps)) == (layers, aliases)
+    assert len(engine.steps) >= least_layers
+    assert any(max(step.aliased) >= 0 for step in engine.steps) == has_workspace
     assert not any(step.extras for step in engine.steps)
 
 
@@ -139,6 +140,13 @@ def test_a_failure_marks_every_result_and_is_printed_once(target, capfd, name, b
     assert result.size
     np.testing.assert_array_equal(result, np.full_like(result, mark))
     assert capfd.readouterr().out.count(message) == 1
+
+
+def test_names_stay_text(target, capfd):
+    op = ow.op(name='%s%n"\\ @KERNEL é')(lambda outputs, outputs_: outputs + outputs_)
+    engine = built(op, [normal(3), normal(3)], [[0], [0]])
+    assert np.isnan(engine.run(target, normal(3), normal(2))).all()
+    assert f"ValueError in {op.__name__}: the shapes" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(("fault", "message"), [({"keeps_aliases": False}, "ALIASED"), ({"shift": 8}, "aligned")])

@@ -68,7 +68,9 @@ def _arguments(operator: Operator, node: Any) -> dict[str, Any]:
         raise ValueError("a derivative or a vmap of an op has no plugin")
     if node.kwargs or any(isinstance(each, torch.fx.Node) for each in numbers):
         raise ValueError("a plugin's scalars are fixed when the engine is built, so they cannot be symbolic")
-    values = [each.meta["val"] for each in tensors]
+    values = [each.meta.get("val") for each in tensors]
+    if not all(isinstance(each, torch.Tensor) for each in values):
+        raise ValueError("the graph does not record the shapes of its arguments")
     metas = [Meta(OURS[each.dtype], tuple(map(_size, each.shape))) for each in values]
     if any(meta.dtype is dtypes.uint8 for meta in metas):
         raise ValueError("Torch-TensorRT keeps no uint8 tensor inside an engine")

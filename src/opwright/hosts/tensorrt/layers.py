@@ -2,8 +2,8 @@
 
 A layer has no workspace, and may write only its outputs. If each array is written by one kernel, it is an output of
 that layer. Otherwise all arrays and a status word lie in one workspace tensor, which each layer takes and returns as an
-alias, and a last layer copies the results out. It is one tensor because TensorRT is known to lose the aliases of a
-plugin with several outputs.
+alias, and a last layer copies the results out. It is one tensor because Torch-TensorRT reports that aliases break
+in a plugin with several outputs.
 """
 
 from __future__ import annotations
@@ -178,7 +178,7 @@ class _Planner:
         stmts: list[Stmt] = []
         for port, whole in wholes.items():
             dtype, index = dtypes.computed_as(port.dtype), ir.index_var(whole.size)
-            value = math.nan if dtype.is_float else min(dtypes.limits(dtype)) or (dtype is dtypes.uint8) * 255
+            value = math.nan if dtype.is_float else dtypes.limits(dtype)[dtype.kind == "uint"]
             mark = const(value if port in self.call.results else 0, dtype)
             stmts += [] if port.counts else [Everywhere(index, Block((Store(whole, (index,), mark),)))]
         for number, site in enumerate(sites if wholes else (), 1):
