@@ -37,16 +37,18 @@ import sys
 import jax, opwright as ow
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-events, GAIN = [], int(sys.argv[2])
+events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-gain = ow.op(lambda x: GAIN * x)
-print(jax.jit(gain)(1.0), "/jax/compilation_cache/cache_hits" in events)
+for GAIN in map(int, sys.argv[2:]):
+    events.clear()
+    print(jax.jit(ow.op(lambda x: GAIN * x))(1.0), "/jax/compilation_cache/cache_hits" in events)
 """
 
 
 def test_the_persistent_cache_serves_only_the_same_op(tmp_path):
     (script := tmp_path / "script.py").write_text(CACHED)
-    assert [python(script, tmp_path / "cache", gain) for gain in "223"] == ["2.0 False\n", "2.0 True\n", "3.0 False\n"]
+    assert python(script, tmp_path / "cache", "2") == "2.0 False\n"
+    assert python(script, tmp_path / "cache", "3", "2") == "3.0 False\n2.0 True\n"
 
 
 def test_the_example_matches_lax_scan():
