@@ -37,9 +37,10 @@ def as_node(library, call):
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
 
     feeds = {f"x{at}": each for at, each in enumerate(call.args)}
-    node = helper.make_node(call.func.__name__, list(feeds), ["y"], domain="opwright", **call.keywords)
+    name = call.func.__name__
+    node = helper.make_node(name, list(feeds), ["y"], domain=f"opwright.{name}", **call.keywords)
     graph = helper.make_graph([node], "one", [value(*each) for each in feeds.items()], [value("y", call())])
-    versions = [helper.make_opsetid("", 18), helper.make_opsetid("opwright", 1)]
+    versions = [helper.make_opsetid("", 18), helper.make_opsetid(node.domain, 1)]
     model = helper.make_model(graph, opset_imports=versions, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(library)

@@ -19,13 +19,15 @@ static _Thread_local void *stream;
 #ifdef ON_GPU
 int cuInit(int), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *), cuStreamCreate(void **, int);
 int cuMemAllocManaged(void **, size_t, int), cuStreamSynchronize(void *), cuStreamBeginCapture_v2(void *, int);
-int cuStreamEndCapture(void *, void **), cuGraphInstantiateWithFlags(void **, void *, uint64_t), cuGraphLaunch(void *, void *);
+int cuStreamEndCapture(void *, void **), cuGraphInstantiateWithFlags(void **, void *, uint64_t),
+    cuGraphLaunch(void *, void *);
 static const DLDevice DEVICE = {kDLCUDA, 0};
 static void *allocate(size_t bytes) { void *data; return EXPECT(!cuMemAllocManaged(&data, bytes + 1, 1)), data; }
 static int done(int code) { return code ? code : cuStreamSynchronize(stream); }
 static void begin(void) {
     void *context;
-    EXPECT(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxSetCurrent(context) && !cuStreamCreate(&stream, 1));
+    EXPECT(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxSetCurrent(context) &&
+           !cuStreamCreate(&stream, 1));
 }
 #else
 static const DLDevice DEVICE = {kDLCPU, 0};
@@ -63,7 +65,7 @@ static void *normalises(void *sizes) {
 }
 
 int main(void) {
-    int64_t sizes[][2] = {{32, 1000}, {300, 1000}, {1, 100003}, {5, 7}, {0, 3}, {3, 0}, {1, 1}};
+    int64_t sizes[][2] = {{32, 1000}, {9, 20000}, {1, 300007}, {5, 7}, {0, 3}, {3, 0}, {1, 1}};
     pthread_t threads[7];
     begin();
     for (int at = 0; at < 7; at++) pthread_create(&threads[at], NULL, normalises, sizes[at]);
@@ -73,7 +75,8 @@ int main(void) {
     a.strides = (int64_t[]){1, 2};
     FAILS(ops_activate(&a, &b, NULL, 0, &c, stream), OPWRIGHT_UNSUPPORTED, "exported only for (x=float32");
     EXPECT(!done(ops_activate(&a, &b, "ow.exp", 0.1, &c, stream)));
-    for (int at = 0; at < 6; at++) EXPECT(fabs(AT(double, c)[at] - exp(sin(at / 3 + at % 3 * 2)) * sin(at / 3) - 0.1) < 1e-12);
+    for (int at = 0; at < 6; at++)
+        EXPECT(fabs(AT(double, c)[at] - exp(sin(at / 3 + at % 3 * 2)) * sin(at / 3) - 0.1) < 1e-12);
 
     DLTensor values = NEW(I64, 700000), counts = NEW(I64, 7), few = NEW(I64, 6);
     EXPECT(!done(ops_histogram(&values, 7, &counts, stream)));

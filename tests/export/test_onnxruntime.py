@@ -56,8 +56,8 @@ def by_hand(name, arrays, result, **attributes):
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
 
     inputs = [value(f"x{at}", each.dtype) for at, each in enumerate(arrays)]
-    node = helper.make_node(name, [each.name for each in inputs], ["y"], domain="opwright", **attributes)
-    versions = [helper.make_opsetid("", 18), helper.make_opsetid("opwright", 1)]
+    node = helper.make_node(name, [each.name for each in inputs], ["y"], domain=f"opwright.{name}", **attributes)
+    versions = [helper.make_opsetid("", 18), helper.make_opsetid(node.domain, 1)]
     graph = helper.make_graph([node], "one", inputs, [value("y", result)])
     return helper.make_model(graph, opset_imports=versions, ir_version=10)
 
@@ -79,7 +79,7 @@ def test_each_call_is_one_node_that_takes_any_size(library):
     sizes = ({0: torch.export.Dim("rows"), 1: torch.export.Dim("n")},)
     model = torch.onnx.export(Module(forward).eval(), (torch.ones(3, 9),), dynamic_shapes=sizes).model_proto
     onnx.checker.check_model(model)
-    nodes = [each for each in model.graph.node if each.domain == "opwright"]
+    nodes = [each for each in model.graph.node if each.domain == f"opwright.{each.op_type}"]
     assert [each.op_type for each in nodes] == ["activate", "activate", "leading"]
     attributes = {each.name: helper.get_attribute_value(each) for each in nodes[0].attribute}
     assert (attributes["function"], attributes["shift"]) == (b"ow.exp", np.float32(1 / 3))
@@ -140,7 +140,7 @@ def test_a_pretrained_model_runs_without_opwright_or_pytorch(library, tmp_path):
         norm.forward = lambda x, norm=norm: programs.layer_norm(x, norm.weight, norm.bias, norm.eps)
     options = {"input_names": ["ids"], "dynamic_shapes": ({0: "batch", 1: "length"},), "optimize": False}
     exported = torch.onnx.export(model, (torch.ones(2, 9, dtype=torch.int64),), tmp_path / "model.onnx", **options)
-    assert [each.op_type for each in exported.model.graph if each.domain == "opwright"] == ["layer_norm"] * 5
+    assert [each.op_type for each in exported.model.graph if each.domain] == ["layer_norm"] * 5
     np.save(tmp_path / "ids", ids)
     subprocess.run([sys.executable, "-c", ALONE, library], cwd=tmp_path, check=True)
     assert_close(np.load(tmp_path / "out.npy"), want, tolerance=1e-4)

@@ -58,11 +58,13 @@ static void look_at_cpu(void) {
     __get_cpuid(1, &a, &b, &basic, &d);
     __get_cpuid_count(7, 0, &a, &wide, &c, &d);
     __get_cpuid(0x80000001, &a, &b, &extra, &d);
-    if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that Linux keeps
+    if (basic & bit_OSXSAVE)
+        __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that Linux keeps
     bool v2 = HAS(basic, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B);
     bool v3 = v2 && HAS(basic, bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) && HAS(wide, bit_AVX2 | bit_BMI | bit_BMI2) &&
               HAS(extra, bit_LZCNT | bit_LAHF_LM) && HAS(saved, 0x6);
-    bool v4 = v3 && HAS(wide, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL) && HAS(saved, 0xe0);
+    bool v4 =
+        v3 && HAS(wide, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL) && HAS(saved, 0xe0);
     cpu.level += v2 + v3 + v4;
 #endif
     cpu_set_t allowed;
@@ -176,7 +178,8 @@ static int collapse(const Call *call, Input *inputs, int count, int64_t *sizes) 
     return rank;
 }
 
-static int64_t measure(Call *call, const Input *inputs, int count, const int64_t *sizes, int rank, const int64_t *scalars) {
+static int64_t measure(Call *call, const Input *inputs, int count, const int64_t *sizes, int rank,
+                       const int64_t *scalars) {
     const Plan *plan = call->plan;
     DLTensor views[MOST_PARAMETERS];
     int64_t shapes[MOST_PARAMETERS][MOST_AXES], strides[MOST_PARAMETERS][MOST_AXES], device;
@@ -194,7 +197,8 @@ static int64_t measure(Call *call, const Input *inputs, int count, const int64_t
             shapes[at][batch + axis] = tensor->shape[from], strides[at][batch + axis] = inputs[at].own[from];
         // Plans refuse a tensor without memory, but its shape is all that a question about shapes needs.
         void *data = tensor->data ?: (void *)256;
-        views[at] = (DLTensor){data, call->machine.device, batch + axes, tensor->dtype, shapes[at], strides[at], tensor->byte_offset};
+        views[at] = (DLTensor){data,       call->machine.device, batch + axes,       tensor->dtype,
+                               shapes[at], strides[at],          tensor->byte_offset};
     }
     return plan->measure(views, scalars, device, call->machine.units, true, call->frame);
 }
@@ -276,7 +280,8 @@ void ow_place(Call *call, void *words, void *scratch) {
 int ow_run_on_cpu(Call *call, Launcher launcher, void *context) {
     void *scratch = NULL;
     if (call->scratch_bytes && posix_memalign(&scratch, 256, call->scratch_bytes))
-        return ow_fail(call->op, OPWRIGHT_NO_MEMORY, "cannot allocate %ld bytes of working memory", call->scratch_bytes);
+        return ow_fail(call->op, OPWRIGHT_NO_MEMORY, "cannot allocate %ld bytes of working memory",
+                       call->scratch_bytes);
     ow_place(call, call->words, scratch);
     launcher.kernels = call->plan->kernels;
     call->words[0] = call->plan->run(call->frame, call->written, &launcher, context);

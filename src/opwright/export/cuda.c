@@ -18,7 +18,7 @@ typedef struct { int pinned, handles, on_device, device; char unused[72]; } Pool
     X(cuLibraryLoadData, void **, const char *, void *, void *, unsigned, void *, void *, unsigned) \
     X(cuLibraryGetKernel, void **, void *, const char *) \
     X(cuKernelSetAttribute, int, int, void *, int) \
-    X(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **) \
+    X(cuLaunchKernel, void *, int, int, int, int, int, int, int, void *, void **, void **) \
     X(cuMemPoolCreate, void **, const PoolProperties *) \
     X(cuMemPoolSetAttribute, void *, int, void *) \
     X(cuMemAllocFromPoolAsync, char **, size_t, void *, void *) \
@@ -80,7 +80,8 @@ static int make_ready(const Plan *plan, struct Gpu *gpu, bool allocates) {
     cuThreadExchangeStreamCaptureMode(&mode);
     if (count && !plan->kernels[count - 1]) {
         result = cuLibraryLoadData(&library, plan->ptx, NULL, NULL, 0, NULL, NULL, 0);
-        for (int at = 0; at < count; at++) result = result ?: cuLibraryGetKernel(&plan->kernels[at], library, plan->names[at]);
+        for (int at = 0; at < count; at++)
+            result = result ?: cuLibraryGetKernel(&plan->kernels[at], library, plan->names[at]);
     }
     if (allocates && !gpu->pool)
         result = result ?: cuMemPoolCreate(&gpu->pool, &(PoolProperties){1, 0, 1, gpu->machine.device.device_id})
@@ -94,14 +95,18 @@ static int32_t launch(const Launcher *launcher, void *kernel, const int64_t *arg
                       int64_t threads, int64_t shared, void *stream) {
     void *pointers[count + 1];
     for (int at = 0; at < count; at++) pointers[at] = (void *)&args[at];
-    return (shared > PLAIN_SHARED_BYTES ? cuKernelSetAttribute(MAX_DYNAMIC_SHARED_BYTES, shared, kernel, launcher->device) : 0)
-        ?: cuLaunchKernel(kernel, groups, 1, 1, threads, 1, 1, shared, stream, pointers, NULL);
+    return (shared > PLAIN_SHARED_BYTES
+                ? cuKernelSetAttribute(MAX_DYNAMIC_SHARED_BYTES, shared, kernel, launcher->device)
+                : 0)
+               ?: cuLaunchKernel(kernel, groups, 1, 1, threads, 1, 1, shared, stream, pointers, NULL);
 }
 
 static int submit(Call *call, struct Gpu *gpu, size_t word_bytes, void *stream) {
     size_t head = (word_bytes + 255) & -256, bytes = head + call->scratch_bytes;
     char *memory = NULL;
-    int result = make_ready(call->plan, gpu, bytes) ?: bytes ? cuMemAllocFromPoolAsync(&memory, bytes, gpu->pool, stream) : 0;
+    int result = make_ready(call->plan, gpu, bytes)
+                     ?: bytes ? cuMemAllocFromPoolAsync(&memory, bytes, gpu->pool, stream)
+                              : 0;
     if (result) return result;
     ow_place(call, memory, memory + head);
     Launcher launcher = {launch, (int64_t *)memory, 1, call->plan->kernels, gpu->machine.device.device_id};
@@ -122,5 +127,6 @@ int ow_run_on_gpu(Call *call, void *stream) {
     if (!captures) result = result ?: submit(call, gpu, word_bytes, stream);
     cuCtxPopCurrent(&(void *){NULL});
     if (!captures) return explained(call->op, result);
-    return ow_fail(call->op, OPWRIGHT_UNSUPPORTED, "a CUDA graph cannot capture it, as it waits for its checks or sizes");
+    return ow_fail(call->op, OPWRIGHT_UNSUPPORTED,
+                   "a CUDA graph cannot capture it, as it waits for its checks or sizes");
 }

@@ -52,9 +52,11 @@ static int check_memory(const Call *call, DLTensor *const *outputs) {
         Span *span = &spans[count++];
         *span = span_of(tensor, output >= 0 || op->parameters[at].mutated);
         const char *problem = NULL, *other = "";
-        if (memcmp(&tensor->device, &call->machine.device, sizeof(DLDevice))) problem = "is on another device than the rest";
+        if (memcmp(&tensor->device, &call->machine.device, sizeof(DLDevice)))
+            problem = "is on another device than the rest";
         else if (span->high && !tensor->data) problem = "has no data";
-        else if (output >= 0 && (!span->dense || span->low % 16)) problem = "must be contiguous and aligned to 16 bytes";
+        else if (output >= 0 && (!span->dense || span->low % 16))
+            problem = "must be contiguous and aligned to 16 bytes";
         else if (span->written && span->folded) problem = "is mutated, but two of its elements may be in one place";
         for (Span *earlier = spans; earlier < span && !problem; earlier++)
             if ((span->written || earlier->written) && span->low < earlier->high && earlier->low < span->high)
@@ -71,17 +73,21 @@ static int check_output(const Call *call, int at, const DLTensor *given) {
     ow_describe(call, at, &wanted);
     bool fits = given->ndim == wanted.ndim && !memcmp(&given->dtype, &wanted.dtype, sizeof wanted.dtype);
     if (!fits || (wanted.ndim && (!given->shape || memcmp(given->shape, shape, wanted.ndim * sizeof *shape))))
-        return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT, "out%d lacks the dtype or shape that the _shapes function gives", at);
-    for (const Count *count = call->variant->counts; count < call->variant->counts + call->variant->count_count; count++)
+        return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT,
+                       "out%d lacks the dtype or shape that the _shapes function gives", at);
+    for (const Count *count = call->variant->counts; count < call->variant->counts + call->variant->count_count;
+         count++)
         if (count->output == at && count->axis > 0 && !given->strides)
-            return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT, "out%d needs strides, as an inner axis of it will be cut", at);
+            return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT, "out%d needs strides, as an inner axis of it will be cut",
+                           at);
     return OPWRIGHT_OK;
 }
 
 static int describe_output(const Call *call, int at, DLTensor *given) {
     int rank = call->rank + call->variant->results[at].axes;
     if (rank && (given->ndim < rank || !given->shape))
-        return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT, "out%d needs room for %d sizes; say how many it has in ndim", at, rank);
+        return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT, "out%d needs room for %d sizes; say how many it has in ndim",
+                       at, rank);
     return ow_describe(call, at, given), OPWRIGHT_OK;
 }
 
@@ -94,7 +100,8 @@ int ow_call(const Op *op, const Argument *arguments, DLTensor *const *outputs, b
     }
     DLDevice device = first ? first->device : ow_cpu().device;
     if (device.device_type != kDLCPU && device.device_type != kDLCUDA)
-        return ow_fail(op, OPWRIGHT_UNSUPPORTED, "it runs on kDLCPU and kDLCUDA, not on device type %d", device.device_type);
+        return ow_fail(op, OPWRIGHT_UNSUPPORTED, "it runs on kDLCPU and kDLCUDA, not on device type %d",
+                       device.device_type);
     bool on_cpu = device.device_type == kDLCPU;
     Machine machine = runs && on_cpu ? ow_cpu() : (Machine){device, INT_MAX, 1};
     machine.device = device;
@@ -107,5 +114,6 @@ int ow_call(const Op *op, const Argument *arguments, DLTensor *const *outputs, b
     if (code || !runs || (code = check_memory(&call, outputs))) return code;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_pool);
-    return (on_cpu ? ow_run_on_cpu(&call, (Launcher){launch}, NULL) : ow_run_on_gpu(&call, stream)) ?: ow_finish(&call, outputs);
+    return (on_cpu ? ow_run_on_cpu(&call, (Launcher){launch}, NULL) : ow_run_on_gpu(&call, stream))
+               ?: ow_finish(&call, outputs);
 }

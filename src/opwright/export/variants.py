@@ -16,15 +16,17 @@ from opwright.call.recipe import Meta, result_types
 from opwright.call.specialise import size_class
 from opwright.dtypes import DType
 from opwright.ir.expr import MAX_SIZE
-from opwright.ir.plan import Target
+from opwright.ir.plan import SizeClass, Target
 from opwright.language.binding import is_number
 from opwright.language.builtin import Builtin
 from opwright.language.signature import MAX_AXES
 from opwright.runtime import jit, llvm
+from opwright.schedule.rows import KEPT_ROW
 
 GENERAL_RANK = 4  # of the batch of the plan that takes any strides
 MAX_PARAMETERS = 64  # of an op, and its outputs: a call keeps a few kilobytes for each on the stack
 
+_LONG, _FEW_ROWS = {True: 1 << 16, False: 1 << 18}, {True: 64, False: 4}  # on a GPU and on a CPU
 _AVX512 = "+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 
 
@@ -62,16 +64,10 @@ class Exported:
         return value.dtype if isinstance(value, Meta) else None if value is None else type(value)
 
     def plans(self, variant: Variant, gpu: bool) -> Iterator[Ahead]:
-        """For the examples' classes of sizes; for those with any batch; for any sizes; and for any strides."""
-        tiers: list[list[Ahead]] = [[], [], []]
-        for example in variant.examples:
-            exact = ahead(self.op, example)
-            function = exact.function
-            tuned = {v: size_class(function, v, n.least, gpu) for v, n in zip(function.sizes, exact.sizes, strict=True)}
-            any_batch = {v: replace(n, least=0, most=MAX_SIZE) if v in function.batch else n for v, n in tuned.items()}
-            for tier, sizes in zip(tiers, (tuned, any_batch, dict.fromkeys(tuned, ANY_SIZE)), strict=True):
-                tier.append(replace(exact, sizes=tuple(sizes.values())))
-        found = {(each.function, each.sizes): each for tier in tiers for each in tier}
+        """The most particular first. The last takes any sizes, strides and broadcasting."""
+        examples = [ahead(self.op, each) for each in variant.examples]
+        ranked = [(tier, replace(each, sizes=sizes)) for each in examples for tier, sizes in _tiers(each, gpu)]
+        found = {(each.function, each.sizes): each for _, each in sorted(ranked, key=lambda pair: pair[0])}
         yield from found.values()
         rank = max(GENERAL_RANK, *[len(each.function.batch) for each in found.values()])
         if rank > MAX_AXES:
@@ -81,6 +77,21 @@ class Exported:
             if each.entry and isinstance(meta := general[each.name], Meta):
                 general[each.name] = Meta(meta.dtype, (None,) * (rank * each.entry.batched + len(each.axes)))
         yield ahead(self.op, general, strided=True)
+
+
+def _tiers(example: Ahead, gpu: bool) -> Iterator[tuple[int, tuple[SizeClass, ...]]]:
+    """Ranges of sizes. An open size is scheduled as a middling one, so short and long ones get plans of their own."""
+    function = example.function
+    sizes = {var: each.least for var, each in zip(function.sizes, example.sizes, strict=True)}
+    tuned = {var: size_class(function, var, size, gpu) for var, size in sizes.items()}
+    core = [var for var in sizes if var not in function.batch]
+    tiers = [tuned, tuned | {var: replace(tuned[var], least=0, most=MAX_SIZE) for var in sizes if var not in core}]
+    if core:
+        longest, few = max(core, key=sizes.__getitem__), SizeClass(0, _FEW_ROWS[gpu])
+        tiers.append({var: few for var in sizes if var not in core} | {longest: SizeClass(_LONG[gpu], MAX_SIZE)})
+        tiers += [{longest: SizeClass(0, KEPT_ROW)}] * (len(core) == 1 < len(sizes) and not gpu)
+    for tier, known in [*enumerate(tiers), (4, {})]:
+        yield tier, tuple([known.get(var, ANY_SIZE) for var in sizes])
 
 
 def _collapsed(call: Invocation) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """ONNX Runtime as a host: a library of custom ops for its CPU provider. Building one needs nothing of ONNX.
 
-Stored models hold these nodes, so their form must never change. A node's type is the op's name, in `DOMAIN`. Its
+Stored models hold these nodes, so their form must never change. A node's type is the op's name. Its
 inputs are the op's tensors, and then a place for each scalar and each tensor, for numbers that the graph computes.
 Other numbers and constants are attributes under their parameters' names.
 """
@@ -17,7 +17,7 @@ from opwright.export.tables import Machine, Tables, fields, literal
 from opwright.export.variants import Exported, identifier
 from opwright.language.definition import Definition
 
-DOMAIN = "opwright"
+DOMAIN = "opwright."  # and the node's type, since a session takes each domain from one library only
 FINGERPRINT = "opwright.fingerprint"
 EXACT = ".float64"  # ends the name of an attribute with all the bits of a float, of which ONNX keeps 32
 
@@ -45,8 +45,9 @@ def write(output: Path, ops: Sequence[Exported], machines: Sequence[Machine]) ->
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"two ops would be the ONNX node {twice[0]}; give one another name=")
     tables = Tables(ops, machines)
-    digests = [fingerprint(each.op).digest for each in ops]
-    for name, texts in {"names": names, "fingerprints": digests, "spellings": [DOMAIN, FINGERPRINT, EXACT]}.items():
-        tables.lines.append(f"const char *const ow_{name}[] = {fields(*map(literal, texts), 'NULL')};")
+    tables.limits["OP_COUNT"] = len(ops)
+    lists = {"names": names, "domains": [DOMAIN + each for each in names], "spellings": [FINGERPRINT, EXACT]}
+    for name, texts in (lists | {"fingerprints": [fingerprint(each.op).digest for each in ops]}).items():
+        tables.lines.append(f"const char *const ow_{name}[] = {fields(*map(literal, texts))};")
     link(output, tables, [Path(__file__).with_name("custom_op.c")], ["RegisterCustomOps"])
     return [output]

@@ -7,8 +7,8 @@
 
 #include "core.h"
 
-extern const char *const ow_names[], *const ow_fingerprints[], *const ow_spellings[];
-enum { DOMAIN, FINGERPRINT, EXACT };
+extern const char *const ow_names[], *const ow_domains[], *const ow_fingerprints[], *const ow_spellings[];
+enum { FINGERPRINT, EXACT };
 enum { API_VERSION = 17, OP_VERSION = 16, FAIL = 1, INVALID_ARGUMENT = 2, REQUIRED = 0, OPTIONAL, VARIADIC };
 
 typedef struct Status *Status;  // NULL for success
@@ -66,7 +66,9 @@ static int onnx_type(DLDataType dtype) {
     return type;
 }
 
-static Status status_of(int code) { return code ? CreateStatus(code == OPWRIGHT_NO_MEMORY ? FAIL : INVALID_ARGUMENT, ow_message) : NULL; }
+static Status status_of(int code) {
+    return code ? CreateStatus(code == OPWRIGHT_NO_MEMORY ? FAIL : INVALID_ARGUMENT, ow_message) : NULL;
+}
 #define REFUSE(op, ...) status_of(ow_fail(op, OPWRIGHT_BAD_ARGUMENT, __VA_ARGS__))
 
 static bool succeeds(Status status) {
@@ -158,7 +160,9 @@ static Status read_inputs(const Op *op, void *context, Argument *arguments, DLTe
             if (parameter->kind == CONST || (parameter->kind == TENSOR) == (round == 1) || next >= count) continue;
             if ((status = KernelContext_GetInput(context, next++, &value)) || !value) continue;
             arguments[at] = (Argument){TENSOR, .tensor = &tensors[at]};
-            status = view(op, value, &tensors[at]) ?: round ? read_number(op, parameter, &tensors[at], &arguments[at]) : NULL;
+            status = view(op, value, &tensors[at])
+                         ?: round ? read_number(op, parameter, &tensors[at], &arguments[at])
+                                  : NULL;
         }
     return status;
 }
@@ -178,7 +182,8 @@ static char *pack(char *to, const char *from, const int64_t *shape, const int64_
         size_t size = bytes * (rank ? shape[0] * strides[0] : 1);
         return (size ? (char *)memcpy(to, from, size) : to) + size;
     }
-    for (int64_t at = 0; at < shape[0]; at++) to = pack(to, from + at * strides[0] * bytes, shape + 1, strides + 1, rank - 1, bytes);
+    for (int64_t at = 0; at < shape[0]; at++)
+        to = pack(to, from + at * strides[0] * bytes, shape + 1, strides + 1, rank - 1, bytes);
     return to;
 }
 
@@ -213,7 +218,8 @@ static Status run(Call *call, void *context) {
     status = status ?: status_of(ow_run_on_cpu(call, (Launcher){launch}, context) ?: ow_finish(call, outputs));
     for (int at = 0; at < op->output_count; at++) {
         if (staged[at] && !(status = status ?: make_output(op, context, at, outputs[at])))
-            pack(outputs[at]->data, staged[at], shapes[at], strides[at], outputs[at]->ndim, outputs[at]->dtype.bits / 8);
+            pack(outputs[at]->data, staged[at], shapes[at], strides[at], outputs[at]->ndim,
+                 outputs[at]->dtype.bits / 8);
         free(staged[at]);
     }
     return status;
@@ -227,7 +233,8 @@ static Status compute(Node *node, void *context) {
     for (int at = 0; at < op->parameter_count; at++) tensors[at] = (DLTensor){.shape = shapes[at]};
     size_t count = 0;
     Status status = read_inputs(op, context, given.arguments, tensors) ?: KernelContext_GetOutputCount(context, &count);
-    if (!status && count != (size_t)op->output_count) return REFUSE(op, "it has %d output(s), not %zu", op->output_count, count);
+    if (!status && count != (size_t)op->output_count)
+        return REFUSE(op, "it has %d output(s), not %zu", op->output_count, count);
     Call call;
     return status ?: status_of(ow_prepare(&call, op, given.arguments, ow_cpu())) ?: run(&call, context);
 }
@@ -248,36 +255,39 @@ static int zero_at(const Custom *custom, size_t at) { return 0; }
 static int zero(const Custom *custom) { return 0; }
 static int one(const Custom *custom) { return 1; }
 static int optional(const Custom *custom, size_t at) { return OPTIONAL; }
-static size_t input_count(const Custom *custom) { return 2 * custom->op->parameter_count; }
+static size_t input_count(const Custom *custom) {
+    size_t count = 0;
+    for (int at = 0; at < custom->op->parameter_count; at++)
+        count += (custom->op->parameters[at].kind != CONST) + (custom->op->parameters[at].kind == TENSOR);
+    return count;
+}
 static size_t output_count(const Custom *custom) { return has_fixed_types(custom->op) ? custom->op->output_count : 1; }
 static int output_use(const Custom *custom, size_t at) { return has_fixed_types(custom->op) ? REQUIRED : VARIADIC; }
 static int output_type(const Custom *custom, size_t at) {
     return has_fixed_types(custom->op) ? onnx_type(custom->op->variants->results[at].dtype) : 0;
 }
 
-static Status make_domain(void *const *api, void **domain) {
-#define FIND(position, name, ...) name = api[position];
-    FUNCTIONS(FIND)
-    Status status = CreateCustomOpDomain(ow_spellings[DOMAIN], domain);
-    for (int at = 0; ow_names[at] && !status; at++) {
-        Custom *custom = malloc(sizeof(Custom));
-        if (!custom) return CreateStatus(FAIL, "out of memory");
-        *custom = (Custom){OP_VERSION, NULL, name, (void *)cpu_provider, zero_at, input_count, output_type, output_count, NULL,
-                           destroy, optional, output_use, zero_at, zero, zero, one, zero, create, compute, .op = &ow_ops[at]};
-        status = CustomOpDomain_Add(*domain, custom);
-    }
-    return status;
+static Status add_domain(void *options, int at, void **domain, Custom *custom) {
+    if (*domain) return AddCustomOpDomain(options, *domain);
+    *custom = (Custom){OP_VERSION, NULL, name, (void *)cpu_provider, zero_at, input_count, output_type, output_count,
+                       NULL, destroy, optional, output_use, zero_at, zero, zero, one, zero, create, compute,
+                       .op = &ow_ops[at]};
+    return CreateCustomOpDomain(ow_domains[at], domain) ?: CustomOpDomain_Add(*domain, custom)
+        ?: AddCustomOpDomain(options, *domain);
 }
 
 Status RegisterCustomOps(void *options, void *const *(*const *get_api)(uint32_t version)) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static void *domain;  // sessions share it, and it is never freed
+    static void *domains[OP_COUNT];  // sessions share them, so they are never freed
+    static Custom customs[OP_COUNT];
     void *const *api = (*get_api)(API_VERSION);
-    if (!api) return ((__typeof__(CreateStatus))(*get_api)(1)[0])(FAIL, "this library needs ONNX Runtime 1.17 or later");
+    if (!api)
+        return ((__typeof__(CreateStatus))(*get_api)(1)[0])(FAIL, "this library needs ONNX Runtime 1.17 or later");
+    Status status = NULL;
     pthread_mutex_lock(&lock);
-    Status status = domain ? NULL : make_domain(api, &domain);
-    if (status) domain = NULL;
-    status = status ?: AddCustomOpDomain(options, domain);
+#define FIND(position, name, ...) if (!name) name = api[position];
+    FUNCTIONS(FIND)
+    for (int at = 0; at < OP_COUNT; at++) status = status ?: add_domain(options, at, &domains[at], &customs[at]);
     pthread_mutex_unlock(&lock);
     return status;
 }

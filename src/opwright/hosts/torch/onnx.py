@@ -81,7 +81,8 @@ def _translate(operator: Operator, args: Sequence[Any]) -> Any:
     attributes += [ir.AttrString(name, constant_text(arguments[name])) for name in constants]
     while inputs and inputs[-1] is None:
         inputs.pop()
-    node = ir.Node(DOMAIN, identifier(definition.name), inputs, attributes, num_outputs=operator.count, version=1)
+    name = identifier(definition.name)
+    node = ir.Node(DOMAIN + name, name, inputs, attributes, num_outputs=operator.count, version=1)
     recorder: Any = _core.current_tracer
     recorder.nodes.append(node)
     return node.outputs[0] if operator.count == 1 else list(node.outputs)
