@@ -24,7 +24,7 @@ class RecordingDriver(HostDriver):
     """Notes each launch instead of running it."""
 
     kind, host_addressable, context, native_queue = "cuda", False, 0xC0FFEE, 0x57
-    properties = Properties("stand-in", 2**31 - 1, 1024, 132, (9, 0), 87, 2048, 48 << 10, 227 << 10, 228 << 10)
+    properties = Properties("stand-in", 2**31 - 1, 1024, 132, (9, 0), 87, 227 << 10)
 
     def __init__(self):
         self.contexts, self.launches, self.counts, self.result = [0], [], [], 0

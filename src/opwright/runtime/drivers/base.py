@@ -31,10 +31,7 @@ class Properties(NamedTuple):
     multiprocessors: int = 0
     architecture: tuple[int, int] = (0, 0)  # as its maker numbers it: (9, 0) is NVIDIA's compute capability 9.0
     code_version: int = 0  # the newest version of its binaries that the driver loads: 87 is PTX 8.7
-    threads_per_multiprocessor: int = 0
-    default_shared_bytes: int = 0  # per group, without `reserve_shared`
     max_shared_bytes: int = 0  # per group
-    shared_bytes_per_multiprocessor: int = 0
 
 
 class Command(NamedTuple):

@@ -36,11 +36,9 @@ PROPERTIES = Properties(
     max_threads=1024,
     multiprocessors=2,
     architecture=(9, 0),
-    threads_per_multiprocessor=2048,
-    default_shared_bytes=48 * 1024,
     max_shared_bytes=227 * 1024,
-    shared_bytes_per_multiprocessor=228 * 1024,
 )
+_RESIDENT_THREADS, _RESIDENT_SHARED_BYTES = 2048, 228 * 1024  # of one multiprocessor
 _STACK_BYTES = 256 * 1024
 _SHARED_REGION_BYTES = 256 * 1024
 _MUTEX_BYTES = 128
@@ -103,8 +101,8 @@ class SimulatorDriver(HostDriver):
         check(_Simulate(simulate_address())(function, words, groups, threads, shared_bytes))
 
     def resident_groups(self, function: int, threads: int, shared_bytes: int) -> int:
-        by_memory = PROPERTIES.shared_bytes_per_multiprocessor // max(shared_bytes, 1)
-        return min(32, PROPERTIES.threads_per_multiprocessor // threads, by_memory)
+        by_memory = _RESIDENT_SHARED_BYTES // max(shared_bytes, 1)
+        return min(32, _RESIDENT_THREADS // threads, by_memory)
 
 
 def stack_switch(architecture: str) -> tuple[list[str], int]:

@@ -109,10 +109,7 @@ class CudaDriver(Driver):
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
             architecture=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
             code_version=max((ptx for first, ptx in _PTX_VERSIONS.items() if first <= release), default=70),
-            threads_per_multiprocessor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
-            default_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
             max_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            shared_bytes_per_multiprocessor=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         )
 
     def allocate(self, nbytes: int, memory: Memory) -> tuple[int, object]:
