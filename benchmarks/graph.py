@@ -29,6 +29,7 @@ from finetune_llama import swap_ops
 
 MODELS = ("MiniLM", "Llama")
 PEERS = {"cpu": ("Eager", "torch.compile", "ONNX Runtime"), "cuda": ("Eager", "torch.compile", "reduce-overhead")}
+TRACING = "Tracing alone"  # what every backend of torch.compile waits for
 BATCHES = {"cpu": (1, 8), "cuda": (1, 32)}
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 TOLERANCES = {"cpu": 1e-4, "cuda": 5e-2}  # relative, in the Euclidean norm
@@ -81,6 +82,8 @@ class Contender:
             function = opwright.torch.compile(self.module, inputs=list(inputs), require_full_compilation=True)
         elif self.name == "ONNX Runtime":
             function = self.onnx_runtime(batch)
+        elif self.name == TRACING:
+            function = torch.compile(self.module, dynamic=False, backend="aot_eager")
         elif self.name == "Eager":
             function = self.module
         else:
@@ -166,8 +169,9 @@ def race(model, names, options):
     """For each batch size, each contender's median milliseconds, its seconds of compiling and its peak memory."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-        for started in [workers[name].submit(serve, "start", folder, name, model, options) for name in names]:
+        everyone = names + [TRACING] * ("torch.compile" in names)
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in everyone}
+        for started in [workers[name].submit(serve, "start", folder, name, model, options) for name in everyone]:
             started.result()
 
         def ask(name, *message):
@@ -183,6 +187,8 @@ def race(model, names, options):
                 error = np.linalg.norm(results[name] - results["Eager"]) / np.linalg.norm(results["Eager"])
                 if not error <= TOLERANCES[options.device]:
                     sys.exit(f"{name} differs from eager PyTorch by {error:.1e} on {model} at batch {batch}")
+            if batch == 1 and TRACING in workers:
+                seconds[TRACING] = ask(TRACING, "prepare", batch)[1]
             for _, name in itertools.product(range(options.rounds), names):
                 samples[name] += ask(name, "turn")
             if options.profile:
@@ -214,13 +220,14 @@ def main():
             speed.append([*case, f"{ours:.2f}", *cells])
             memory.append(case + compared(peaks["opwright"], peaks["Eager"]))
             if batch == 1 and "torch.compile" in peers:  # later ones find the caches warm
-                compiling.append([model, *compared(seconds["opwright"], seconds["torch.compile"])])
+                both, tracing = (seconds["opwright"], seconds["torch.compile"]), seconds[TRACING]
+                compiling.append([model, *compared(*both), f"{tracing:.1f}"])
 
     place = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"{place}, PyTorch {torch.__version__}, {DTYPES[options.device]}, {options.layers} layers, length {LENGTH}")
     table(["Model", "Batch", "opwright (ms)", *[cell for name in peers for cell in (name, "Ratio")]], speed)
     if compiling:
-        table(["Cold compile", "opwright (s)", "Inductor", "Ratio"], compiling)
+        table(["Cold compile", "opwright (s)", "Inductor", "Ratio", TRACING], compiling)
     table(["Peak memory", "Batch", "opwright (MiB)", "Eager", "Ratio"], memory)
 
 
