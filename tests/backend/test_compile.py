@@ -265,3 +265,14 @@ def test_lazy_views_after_plain_tensors(device):
         for gradient in (torch.rand(4), torch.rand(4), torch.rand(4)._neg_view()):
             assert_close(result := compiled(x, y), x * y.exp())
             assert_close(torch.autograd.grad(result, x, gradient)[0], gradient * y.exp())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_an_engine_refuses_cuda_graph_capture():
+    x = torch.randn(8, device="cuda")
+    compiled = compile(lambda x: x.sin() + 1, [x])
+    compiled(x)
+    with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        compiled(x)
+    assert_close(compiled(x), x.sin() + 1)

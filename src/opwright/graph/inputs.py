@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from opwright.call import arrays
 from opwright.call.arrays import Host
@@ -19,6 +19,7 @@ from opwright.graph.preparing import Prepared
 from opwright.graph.sizes import Dim
 from opwright.runtime import jit, llvm, tensor
 from opwright.runtime.device import Device
+from opwright.runtime.drivers.cuda import CudaDriver
 from opwright.runtime.tensor import Tensor
 
 
@@ -53,6 +54,8 @@ class Inputs:
             return arrays.TENSOR, given, self._binding(given), None
         # A framework may pass hundreds of weights, whose descriptions are read natively and seldom change.
         kind, words = arrays.host_of(given[0]), self.Words()
+        if kind and kind.direct and self.device.kind == "cuda" and self._is_captured(kind):
+            raise RuntimeError(f"{self.name} replays a CUDA graph of its own, and cannot be captured in another")
         borrows = self.lends and kind and kind is not arrays.TENSOR and types.issubset(kind.direct)
         try:
             is_plain = kind and borrows and kind.is_plain(given[self.known_plain :])
@@ -67,6 +70,10 @@ class Inputs:
         if is_read and addresses == actual:
             remember(self.recent, key, (list(map(_stand_in, tensors)), binding))
         return kind, tensors, binding, actual if borrows else None
+
+    def _is_captured(self, kind: Host) -> bool:
+        driver, stream = cast(CudaDriver, self.device.driver), kind.stream(self.device)()
+        return bool(stream) and driver.is_capturing(stream)
 
     def _binding(self, tensors: Sequence[Tensor]) -> Binding:
         key = tuple([(t._dtype, t._shape, t._strides, t._address & 15, t._buffer.device) for t in tensors])

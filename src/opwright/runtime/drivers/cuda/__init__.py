@@ -91,6 +91,7 @@ class CudaDriver(Driver):
         self._launch = words.script(self.context, [step])
         self._record = words.script(self.context, [("cuEventRecord", words.first, words.cells[0])])
         self._query = words.script(self.context, [("cuEventQuery", words.first)])
+        self._capturing = words.script(self.context, [("cuStreamIsCapturing", words.first, words.cells[0])])
         order = [("cuEventRecord", link, words.first), ("cuStreamWaitEvent", words.cells[0], link, 0)]
         self._order = words.script(self.context, order)  # the second stream after the first
         self.launch_graph = self._signalling(words, [("cuGraphLaunch", words.cells[0], stream)])
@@ -287,8 +288,9 @@ class CudaDriver(Driver):
         return event
 
     def is_capturing(self, stream: int) -> bool:
-        with current(self.context):
-            return bool(call("cuStreamIsCapturing", stream) != 0)
+        status = ctypes.c_int()
+        self._capturing(stream, ctypes.addressof(status))
+        return bool(status)
 
     def hand_over(self, consumer: int | None) -> None:
         if consumer not in (-1, self.native_queue):  # -1 asks for no ordering
