@@ -24,6 +24,7 @@ from runtime.rig import FROM_SLOT_TO_SLOT, Rig, contents, counter, filled, gcc
 
 import opwright as ow
 from opwright import runtime as rt
+from opwright.runtime.drivers.cuda.api import call_aside
 
 MIB = 1 << 20
 KINDS = ["memory", "host", "delayed", "cuda"]
@@ -596,7 +597,10 @@ def test_ctrl_c_ends_a_wait_and_nothing_else(rig):
     with rig.held(rt.Write(buffer)) as held:
         rig.submit([rig.affine(buffer, buffer, 5)])
         waits = [held.wait, rig.device.wait, lambda: contents(buffer), lambda: rt.copy(buffer, out)]
-        for wait in waits + [rig.device.driver.drain] * (rig.kind == "cuda"):  # which waits inside CUDA
+        if rig.kind == "cuda":  # these wait for other libraries' work too
+            driver = rig.device.driver
+            waits += [driver.drain, lambda: call_aside(driver.context, "cuCtxSynchronize")]
+        for wait in waits:
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT]).start()  # needs the GIL
                 wait()

@@ -216,6 +216,19 @@ int cuEventRecord(Event *event, Stream *stream) {
     drop(event->mark);
     return enqueue(stream, (Work){RECORD, .mark = event->mark = NEW(Mark, 1)});
 }
+int cuCtxRecordEvent(void *context, Event *event) {  // on a stream that follows all the others
+    CURRENT; LIVE(event, EVENT); REQUIRE(event->context == context, BAD_HANDLE);
+    static Stream *joining;
+    joining = joining ?: new_stream();
+    for (int i = 0; i < stream_count; i++) {
+        REQUIRE(!streams[i]->capture, UNSUPPORTED);
+        if (streams[i] == joining || !streams[i]->first) continue;
+        Mark *mark = NEW(Mark, 0);
+        enqueue(streams[i], (Work){RECORD, .mark = mark}), enqueue(joining, (Work){WAIT, .mark = mark});
+    }
+    drop(event->mark);
+    return enqueue(joining, (Work){RECORD, .mark = event->mark = NEW(Mark, 1)});
+}
 int cuEventQuery(Event *event) { HEALTHY; LIVE(event, EVENT); return event->mark && !event->mark->reached ? NOT_READY : 0; }
 int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
     HEALTHY; LIVE(start, EVENT); LIVE(end, EVENT); REQUIRE(start->timed && end->timed && start->mark && end->mark, BAD_HANDLE);

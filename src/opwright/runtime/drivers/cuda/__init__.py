@@ -15,7 +15,7 @@ from opwright.runtime import elf
 from opwright.runtime.drivers.base import Command, DeviceLost, Driver, Memory, Properties
 from opwright.runtime.drivers.cuda.api import RING, CudaError, Step, Words, bindings, call, call_aside, current
 from opwright.runtime.drivers.cuda.graphs import Graph
-from opwright.runtime.timeline import lock
+from opwright.runtime.timeline import SLICE_SECONDS, lock
 
 _LEGACY_STREAM = 1
 _UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
@@ -61,6 +61,20 @@ def _new_stream() -> int:
     return int(call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 
 
+def _poll(query: Callable[[int], bool], what: int, timeout: float) -> bool:
+    """The driver's own waits cannot be interrupted."""
+    start = time.monotonic()
+    while not query(what):
+        waited = time.monotonic() - start
+        if waited >= timeout:
+            return False
+        if waited < _SPIN_SECONDS:
+            _yield_without_gil()
+        else:
+            time.sleep(waited / 64)
+    return True
+
+
 class CudaDriver(Driver):
     kind = "cuda"
     queues = ("compute", "upload", "download")
@@ -84,7 +98,7 @@ class CudaDriver(Driver):
         with current(self.context):
             self._queues = [_Queue(self.context) for _ in self.queues]
             self.capture_stream, self._idle_stream = _new_stream(), _new_stream()
-            link = _new_event()
+            link, self._all_work = _new_event(), _new_event()
         self.native_queue = stream = self._queues[0].stream
         words = Words([0] * (3 + _MOST_PARAMETERS))
         step = self._launch_step(words, words.first, range(len(words.cells)))
@@ -94,6 +108,9 @@ class CudaDriver(Driver):
         self._capturing = words.script(self.context, [("cuStreamIsCapturing", words.first, words.cells[0])])
         order = [("cuEventRecord", link, words.first), ("cuStreamWaitEvent", words.cells[0], link, 0)]
         self._order = words.script(self.context, order)  # the second stream after the first
+        self._record_all = None
+        with contextlib.suppress(AttributeError):  # older drivers do not have it
+            self._record_all = words.script(self.context, [("cuCtxRecordEvent", self.context, self._all_work)])
         self.launch_graph = self._signalling(words, [("cuGraphLaunch", words.cells[0], stream)])
 
     @functools.cached_property
@@ -233,17 +250,11 @@ class CudaDriver(Driver):
         self._queues[queue].signal(ticket)
 
     def wait(self, queue: int, ticket: int, timeout: float) -> bool:
-        """Polls, since the driver's own waits cannot be interrupted."""
-        query, start = self._queues[queue].query, time.monotonic()
-        while not query(ticket):
-            waited = time.monotonic() - start
-            if waited >= timeout:
-                return False
-            if waited < _SPIN_SECONDS:
-                _yield_without_gil()
-            else:
-                time.sleep(waited / 64)
-        return True
+        return _poll(self._queues[queue].query, ticket, timeout)
+
+    def _wait_for_event(self, event: int) -> None:
+        while not _poll(self._query, event, SLICE_SECONDS):
+            pass
 
     def follow(self, queue: int, other: Driver, other_queue: int, ticket: int) -> bool:
         if isinstance(other, CudaDriver):
@@ -262,8 +273,7 @@ class CudaDriver(Driver):
 
         @functools.cache
         def read() -> int:
-            while not self._query(event):  # another library's stream may still be busy
-                time.sleep(_SPIN_SECONDS)
+            self._wait_for_event(event)  # another library's stream may still be busy
             with current(self.context):
                 milliseconds: float = call("cuEventElapsedTime", origin, event)
                 call("cuEventDestroy", event)
@@ -301,4 +311,10 @@ class CudaDriver(Driver):
         self._order(producer or _LEGACY_STREAM, self.native_queue)
 
     def drain(self) -> None:
-        call_aside(self.context, "cuCtxSynchronize")
+        if self._record_all is None:
+            call_aside(self.context, "cuCtxSynchronize")  # whose thread costs 100 us
+            return
+        self._record_all()
+        self._wait_for_event(self._all_work)
+        with current(self.context):
+            call("cuCtxSynchronize")  # has nothing left to wait for, but flushes what kernels have printed
