@@ -73,7 +73,7 @@ class Inputs:
 
     def _is_captured(self, kind: Host) -> bool:
         driver, stream = cast(CudaDriver, self.device.driver), kind.stream(self.device)()
-        return bool(stream) and driver.is_capturing(stream)
+        return driver.is_capturing(stream) if stream else False
 
     def _binding(self, tensors: Sequence[Tensor]) -> Binding:
         key = tuple([(t._dtype, t._shape, t._strides, t._address & 15, t._buffer.device) for t in tensors])
