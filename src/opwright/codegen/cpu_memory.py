@@ -15,7 +15,7 @@ from opwright.schedule.geometry import vector_bytes
 from opwright.schedule.lanes import MAX_STRIDE
 from opwright.schedule.nodes import Flat, Prefetch, flat, read
 
-LINE = 64  # bytes
+LINE, PAGE = 64, 4096  # bytes
 STREAMED_BYTES = 16 << 20  # past which an output would not stay in the cache anyway
 
 
@@ -107,6 +107,12 @@ class CpuMemory(Teams):
         pointer, type_ = self.pointer(buffer, start), vector(element_of(buffer), self.lanes)
         address = self.named(self.op(f"ptrtoint ptr {pointer} to i64"), int64)
         passes_cache = equal(address & (LINE - 1), 0) & (buffer.size >= STREAMED_BYTES // buffer.dtype.itemsize)
+        ours, *others = (
+            self.named(self.op(f"ptrtoint ptr {self.pointers[each]} to i64"), int64)
+            for each in [buffer, *[each for each in self.pointers if each in self.constant]]
+        )
+        for theirs in others:  # loads wait for such a store if it was made just ahead of their place in a page
+            passes_cache &= ((ours - theirs - 1) & (PAGE - 1)) >= 2 * LINE
         with self.when(passes_cache):
             self.do(f"store {type_} {value}, ptr {pointer}, align {LINE}, !nontemporal !{{i32 1}}")
         with self.when(~passes_cache):
