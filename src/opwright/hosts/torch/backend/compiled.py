@@ -19,6 +19,10 @@ from opwright.hosts.torch.backend.report import Report
 
 MAX_GRAPHS = 64
 
+# Where PyTorch takes the limit as an argument, it does not warn each time that its own is passed.
+_LIMIT: Any = (
+    {"recompile_limit": MAX_GRAPHS} if "recompile_limit" in inspect.signature(torch.compile).parameters else {}
+)
 _serials = itertools.count()
 
 
@@ -58,7 +62,7 @@ class Compiled(torch.nn.Module):
         # Dynamo keeps its graphs, its limit on them and the sizes that it has seen with a function's code and name.
         code = call.__code__.replace(co_name=f"call_{next(_serials)}")
         own = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=call.__closure__)
-        self._call = torch.compile(own, backend=self._backend, fullgraph=True)
+        self._call = torch.compile(own, backend=self._backend, fullgraph=True, **_LIMIT)
         weakref.finalize(self, _forget, code, own.__globals__).atexit = False
 
     @property
