@@ -61,7 +61,7 @@ def _module(scheduled: Schedule, target: Target) -> tuple[str, tuple[Launch, ...
     launches = []
     for number, kernel in enumerate(scheduled.kernels):
         name = f"opwright_{stem}_{number}"
-        writer = (GpuKernel if target.is_gpu else CpuKernel)(kernel, target, scheduled.approximate, sites, reports)
+        writer = (GpuKernel if target.is_gpu else CpuKernel)(kernel, target, scheduled, sites, reports)
         writer.outlines = size > LARGE_PLAN
         args = tuple(arg for arg in everything if arg in writer.needs)
         functions[name] = writer.text(name, args)

@@ -19,16 +19,17 @@ LINE, PAGE = 64, 4096  # bytes
 STREAMED_BYTES = 16 << 20  # past which an output would not stay in the cache anyway
 
 
-def streamed_outputs(body: Block, target: Target) -> list[Flat]:
+def streamed_outputs(body: Block, target: Target, least_bytes: int) -> list[Flat]:
     """The outputs that may be large, and that the kernel only ever overwrites."""
     reread = {access.buffer for access in accesses(body) if not access.store or access.store.combine}
     outputs = [flat(buffer) for buffer in body.writes - reread if buffer.role == "output"]
     suits = target.kind == "cpu" and target.triple.startswith("x86")
-    return [buffer for buffer in outputs if suits and buffer.size.hi * buffer.dtype.itemsize >= STREAMED_BYTES]
+    return [buffer for buffer in outputs if suits and buffer.size.hi * buffer.dtype.itemsize >= least_bytes]
 
 
 class CpuMemory(Teams):
     streamed: list[Flat]
+    streamed_bytes: int
 
     @property
     def blends(self) -> bool:
@@ -106,7 +107,7 @@ class CpuMemory(Teams):
         """Stores whole cache lines of a large output without first reading them."""
         pointer, type_ = self.pointer(buffer, start), vector(element_of(buffer), self.lanes)
         address = self.named(self.op(f"ptrtoint ptr {pointer} to i64"), int64)
-        passes_cache = equal(address & (LINE - 1), 0) & (buffer.size >= STREAMED_BYTES // buffer.dtype.itemsize)
+        passes_cache = equal(address & (LINE - 1), 0) & (buffer.size >= self.streamed_bytes // buffer.dtype.itemsize)
         ours, *others = (
             self.named(self.op(f"ptrtoint ptr {self.pointers[each]} to i64"), int64)
             for each in [buffer, *[each for each in self.pointers if each in self.constant]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opwright.codegen.control import NO_FAILURE
-from opwright.codegen.cpu_memory import CpuMemory, streamed_outputs
+from opwright.codegen.cpu_memory import STREAMED_BYTES, CpuMemory, streamed_outputs
 from opwright.codegen.gpu_memory import GpuMemory
 from opwright.codegen.memory import element_of
 from opwright.codegen.teams import Teams
@@ -11,7 +11,8 @@ from opwright.codegen.writer import WIDE_VECTORS
 from opwright.dtypes import float64, int32, int64, uint32
 from opwright.ir.expr import ZERO, Buffer, Expr, Var, cast, const, equal, minimum, select
 from opwright.ir.nodes import Site, Stmt
-from opwright.ir.plan import Target
+from opwright.ir.plan import Target, scaled
+from opwright.schedule import Schedule
 from opwright.schedule.geometry import WARP
 from opwright.schedule.nodes import Flat, Items, Kernel
 
@@ -22,13 +23,14 @@ _CUDA = {"thread": "read.ptx.sreg.tid.x", "group": "read.ptx.sreg.ctaid.x", "gro
 class KernelWriter(Teams):
     groups: Expr
 
-    def __init__(self, kernel: Kernel, target: Target, approximate: bool, sites: list[Site], reports: bool) -> None:
+    def __init__(self, kernel: Kernel, target: Target, scheduled: Schedule, sites: list[Site], reports: bool) -> None:
         """`sites` gathers the checks of all the plan's kernels. With `reports`, each takes a status word and a base."""
-        super().__init__(target, approximate)
+        super().__init__(target, scheduled.approximate)
         self.kernel, self.sites, self.reports = kernel, sites, reports
         self.pointers, self.constant = {}, set()
         self.shared_bytes = 0
-        self.streamed = streamed_outputs(kernel.body, target)
+        self.streamed_bytes = scaled(STREAMED_BYTES, scheduled.choices.streams)
+        self.streamed = streamed_outputs(kernel.body, target, self.streamed_bytes)
         self.needs = kernel.body.uses.union(kernel.body.writes, *[buffer.size.free for buffer in self.streamed])
 
     def text(self, name: str, args: tuple[Buffer | Var, ...]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from opwright.ir.expr import Buffer, Expr, Var
 from opwright.ir.nodes import Site
@@ -48,12 +48,35 @@ class Layout:
     divisor: int = 1
 
 
+class Choices(NamedTuple):
+    """Departures from the scheduler's own judgement, in all kernels of a plan. They change only speed and rounding.
+
+    Each doubles a quantity so many times, or halves it if negative, as far as the op and the machine allow.
+    """
+
+    team: int = 0  # threads of a team, on a GPU
+    tiles: int = 0  # vectors that a GPU thread holds at once
+    width: int = 0  # lanes of a vector
+    group: int = 0  # threads of a block of small teams
+    resident: int = 0  # groups for each unit, where a team has arrays of its own
+    split: int = 0  # threads to look for, by giving large statements kernels of their own
+    grain: int = 0  # work of a CPU's job
+    streams: int = 0  # bytes of an output, from which a CPU's stores bypass the cache
+    passes: int = 0  # elements of a row, up to which a maximum and its sum of exponentials take two passes
+    spread: int = 0  # not a doubling: how many of the cheapest ways to spread a nest are passed over
+
+
+def scaled(value: int, doublings: int) -> int:
+    return value << doublings if doublings >= 0 else max(value >> -doublings, 1)
+
+
 @dataclass(frozen=True)
 class Specialisation:
     sizes: tuple[SizeClass, ...]  # for each of `Function.sizes`
     layouts: tuple[Layout, ...]  # for each input; outputs are contiguous and aligned to 16 bytes
     small_offsets: bool  # each input and output lies within 2**31 - 1 elements of its first
     repeatable: bool = False  # asks for a plan that is
+    choices: Choices = Choices()  # noqa: RUF009
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opwright import dtypes
 from opwright.ir.expr import Expr, Var
 from opwright.ir.nodes import Function
-from opwright.ir.plan import Specialisation, Target
+from opwright.ir.plan import Choices, Specialisation, Target, scaled
 from opwright.schedule.edges import with_interiors
 from opwright.schedule.hoisting import Hoister
 from opwright.schedule.kernels import Scheduler
@@ -32,16 +32,18 @@ class Schedule:
     scratch: tuple[Flat, ...]
     approximate: bool  # every result is stored in a narrow float
     repeatable: bool
+    choices: Choices
 
 
 def schedule(function: Function, specialisation: Specialisation, target: Target) -> Schedule:
     specialised, sizes = with_size_classes(function, specialisation)
     optimised = optimise(specialised, final=True, widest=target.is_gpu)
+    choices = specialisation.choices
     while True:
         flattened = flatten(optimised, specialisation, reorders=not target.is_gpu)
-        body = with_states(fuse_max_and_sum(flattened.body, CACHED_ROW[target.is_gpu]))
+        body = with_states(fuse_max_and_sum(flattened.body, scaled(CACHED_ROW[target.is_gpu], choices.passes)))
         hoister = Hoister(optimised.parameters)
-        scheduler = Scheduler(target, optimised.parameters, specialisation.repeatable)
+        scheduler = Scheduler(target, optimised.parameters, specialisation.repeatable, choices)
         scheduler.add(Nest((), hoister.inside(body) if target.is_gpu else with_interiors(body)))
         racing = {store for kernel in scheduler.kernels for store in kernel.racing}
         if not (racing and specialisation.repeatable):
@@ -53,5 +55,5 @@ def schedule(function: Function, specialisation: Specialisation, target: Target)
     approximate = target.is_gpu and all(dtypes.is_narrow_float(buffer.dtype) for buffer in results)
     kernels, scratch = tuple(scheduler.kernels), tuple(scheduler.scratch)
     return Schedule(
-        optimised, flattened, tuple(sizes), scheduler.units, derived, kernels, scratch, approximate, not racing
+        optimised, flattened, tuple(sizes), scheduler.units, derived, kernels, scratch, approximate, not racing, choices
     )

@@ -11,7 +11,7 @@ from opwright.analysis.uniformity import diverges, varying_in
 from opwright.ir import polynomial
 from opwright.ir.expr import Expr, Var, ceil_div, postorder
 from opwright.ir.nodes import Alloc, Block, Counted, Parallel, Stmt, Store
-from opwright.ir.plan import Target
+from opwright.ir.plan import Choices, Target, scaled
 from opwright.ir.rewriter import map_stmts
 from opwright.schedule.alignment import can_peel, evaluated, may_peel, runs_of
 from opwright.schedule.lanes import MAX_STRIDE, Nest, chain_work, cost, stride, trips
@@ -23,6 +23,7 @@ from opwright.schedule.reducers import in_chunks
 WARP = 32
 BLOCK = 128  # threads, where a team needs no more
 LEAST_TEAM, LARGEST_TEAM = 8, 512  # fewer threads would read less than a cache line together
+LARGEST_BLOCK, MOST_RESIDENT_THREADS = 1024, 2048  # that the hardware allows
 MOST_TILES = 4  # that a thread holds at once; twice that if they are single elements
 THREADS_PER_UNIT = 1024  # that keep a multiprocessor busy
 REGISTERS, SHARED_PER_UNIT = 1 << 16, 160 << 10  # of a multiprocessor
@@ -41,7 +42,7 @@ def vector_bytes(target: Target) -> int:
     return 64 if "+avx512bw" in features else 32 if "+avx2" in features or target.cpu == "x86-64-v3" else 16
 
 
-def shaped_for_cpu(nest: Nest, target: Target, known: frozenset[Var]) -> Nest:
+def shaped_for_cpu(nest: Nest, target: Target, known: frozenset[Var], choices: Choices) -> Nest:
     def shape(stmt: Stmt) -> Sequence[Stmt]:
         if not isinstance(stmt, Spread):
             return [stmt]
@@ -51,13 +52,13 @@ def shaped_for_cpu(nest: Nest, target: Target, known: frozenset[Var]) -> Nest:
         width = vector_bytes(target) // max(floats, default=4)
         if isinstance(stmt, Lanes) and code_size(stmt.body) < HEAVY_CODE and estimate(stmt.count) > 4 * width:
             width *= 2  # two registers hide the latency of each other's arithmetic
-        return [replace(stmt, width=max(min(width, next_power_of_two(stmt.count.hi)), 2))]
+        return [replace(stmt, width=max(min(scaled(width, choices.width), next_power_of_two(stmt.count.hi)), 2))]
 
     nest = Nest(nest.grid, map_stmts(nest.body, shape))
     if (loop := _only_map(nest, known)) is not None:
         if (across := _crossing_axis(nest, loop)) is not None:
             return _tiled(nest, loop, across)
-        strip = max(next_power_of_two(CPU_GRAIN / 4 / cost(loop.body)), loop.width)
+        strip = max(next_power_of_two(scaled(CPU_GRAIN, choices.grain) / 4 / cost(loop.body)), loop.width)
         if estimate(loop.count) > strip or loop.count.hi > 1 << 31:
             return _stripped(nest, loop, strip)
     return nest
@@ -127,7 +128,7 @@ def _weighted(block: Block, times: int) -> Iterator[tuple[Spread, float]]:
             yield from (pair for inner in stmt.blocks for pair in _weighted(inner, count))
 
 
-def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var]) -> tuple[Nest, int]:
+def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var], choices: Choices) -> tuple[Nest, int]:
     """The nest with its spread loops shaped, and the size of a team."""
     loops = list(spread_loops(nest.body))
     if not loops:
@@ -136,18 +137,18 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var]) -> tuple[N
     # Loops of one length share a layout, so that what one loads or computes is in the right registers for the next.
     widths: dict[Expr, int] = {}
     for loop in sorted(loops, key=lambda loop: natural[loop.index]):
-        widths[loop.count] = natural[loop.index]
+        widths[loop.count] = scaled(natural[loop.index], min(choices.width, 0))
 
     def width_of(loop: Spread) -> int:
         return 1 if _is_scalar(loop) else widths[loop.count]
 
     def most_tiles(loop: Spread) -> int:
         if _is_scalar(loop) or code_size(evaluated(loop)) > HEAVY_CODE or _loops_inside(loop):
-            return 1
+            return 1 if _is_scalar(loop) else scaled(1, choices.tiles)
         is_wide = width_of(loop) >= 16 or any(
             width_of(loop) * abs(r.step) * r.buffer.dtype.itemsize > 32 for r in runs_of(loop)
         )
-        return 2 if is_wide else MOST_TILES * (2 if width_of(loop) == 1 else 1)
+        return scaled(2 if is_wide else MOST_TILES * (2 if width_of(loop) == 1 else 1), choices.tiles)
 
     def vectors(loop: Spread) -> int:
         return -(-estimate(loop.count) // width_of(loop))
@@ -169,16 +170,18 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var]) -> tuple[N
     # Where most of the GPU would stand idle, the time is that of one thread.
     if team * (1 if nest.items * team < threads // 8 else most_tiles(main)) < vectors(main):
         team = min(2 * team, LARGEST_TEAM)
+    team = min(scaled(team, choices.team), LARGEST_BLOCK)
     for loop in loops:
         if isinstance(loop, Relay):
-            team = min(team, 8, next_power_of_two(RELAY_WORK / (chain_work(loop) + 1) / 2))
+            relayed = min(8, next_power_of_two(RELAY_WORK / (chain_work(loop) + 1) / 2))
+            team = min(team, scaled(relayed, choices.team), WARP)
         elif isinstance(loop, TeamScan):
             team = min(team, WARP)
     only = _only_map(nest, known)
     if only is not None:
         held = LARGEST_TEAM * most_tiles(only) if keeps_columns else BLOCK * 2 * tiles
         if only.count.hi > held * width_of(only) or (team > BLOCK and nest.items * team < threads):
-            team = min(team, BLOCK)
+            team = min(team, scaled(BLOCK, choices.team))
             nest = _stripped(nest, replace(only, width=width_of(only), tiles=tiles), team * width_of(only) * tiles)
             return nest, team
 
@@ -191,9 +194,10 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var]) -> tuple[N
     return Nest(nest.grid, map_stmts(nest.body, shape)), team
 
 
-def resident_groups(threads: int, memory: Sequence[Flat]) -> int:
+def resident_groups(threads: int, memory: Sequence[Flat], choices: Choices) -> int:
     """How many blocks fit on a multiprocessor without spilling, if a few rows are in flight beside those held."""
     held = [buffer.size.hi * buffer.dtype.itemsize // 4 for buffer in memory if buffer.space == "registers"]
     registers = max(24 + 3 * (sum(held) + 2 * max(held, default=0)) // 2, REGISTERS // THREADS_PER_UNIT)
     shared = sum(buffer.size.hi * buffer.dtype.itemsize for buffer in memory if buffer.space == "shared")
-    return max(min(REGISTERS // (registers * threads), SHARED_PER_UNIT // (shared + 1024), 16), 1)
+    fitting = max(min(REGISTERS // (registers * threads), SHARED_PER_UNIT // (shared + 1024), 16), 1)
+    return min(scaled(fitting, choices.resident), MOST_RESIDENT_THREADS // threads, 32)

@@ -23,12 +23,12 @@ from opwright.ir.expr import (
     substitute,
 )
 from opwright.ir.nodes import Alloc, Block, Let, Parallel, Stmt, Store
-from opwright.ir.plan import Target
+from opwright.ir.plan import Choices, Target, scaled
 from opwright.ir.rewriter import map_stmts, substituted
 from opwright.schedule import geometry
 from opwright.schedule.alignment import with_grouped_stores, with_whole_vectors
 from opwright.schedule.barriers import Barriers
-from opwright.schedule.geometry import BLOCK, CPU_GRAIN, THREADS_PER_UNIT, WARP, spread_loops
+from opwright.schedule.geometry import BLOCK, CPU_GRAIN, LARGEST_BLOCK, THREADS_PER_UNIT, WARP, spread_loops
 from opwright.schedule.lanes import Nest, cost, with_lanes
 from opwright.schedule.nests import Distributor, deepened
 from opwright.schedule.nodes import Flat, Items, Kernel
@@ -47,8 +47,8 @@ MOST_GROUPS = (1 << 31) - 1
 
 
 class Scheduler:
-    def __init__(self, target: Target, known: frozenset[Var], repeatable: bool) -> None:
-        self.target, self.on_gpu = target, target.is_gpu
+    def __init__(self, target: Target, known: frozenset[Var], repeatable: bool, choices: Choices) -> None:
+        self.target, self.on_gpu, self.choices = target, target.is_gpu, choices
         self.few_threads = FEW_THREADS[repeatable]
         self.units = Var("units", int64, (1, 1 << 12))
         self.known = known | {self.units}
@@ -64,8 +64,8 @@ class Scheduler:
         nest = deepened(nest, self.known)
         shaped, team_size = self.shaped(nest)
         threads, work = shaped.items * team_size, nest.items * cost(nest.body)
-        wanted = self.target.units * (THREADS_PER_UNIT // 2 if self.on_gpu else 2)
-        grain = GPU_GRAIN if self.on_gpu else CPU_GRAIN
+        wanted = scaled(self.target.units * (THREADS_PER_UNIT // 2 if self.on_gpu else 2), self.choices.split)
+        grain = scaled(GPU_GRAIN if self.on_gpu else CPU_GRAIN, -max(self.choices.split, 0))
         if may_split and threads < wanted and work / threads > grain and self.target.units > 1:
             per_item = max(threads / nest.items, 1)
             least = (grain * per_item / 2, GPU_TRIPS * per_item) if self.on_gpu else (grain * per_item, 0)
@@ -78,9 +78,10 @@ class Scheduler:
         self.with_accumulators(shaped, team_size)
 
     def shaped(self, nest: Nest) -> tuple[Nest, int]:
+        nest = with_lanes(nest, self.on_gpu, self.choices.spread)
         if self.on_gpu:
-            return geometry.shaped_for_gpu(with_lanes(nest, always=True), self.target, self.known)
-        return geometry.shaped_for_cpu(with_lanes(nest, always=False), self.target, self.known), 1
+            return geometry.shaped_for_gpu(nest, self.target, self.known, self.choices)
+        return geometry.shaped_for_cpu(nest, self.target, self.known, self.choices), 1
 
     def private_limit(self, buffer: Flat, in_registers: bool) -> int:
         limit = PRIVATE_BYTES[self.on_gpu] // min(max(buffer.dtype.itemsize, 4), 8)
@@ -100,7 +101,8 @@ class Scheduler:
             self.kernel(nest, team_size, [], ~fits)
 
     def kernel(self, nest: Nest, team_size: int, copied: list[tuple[Flat, int]], enabled: Expr = TRUE) -> None:
-        per_group = max(BLOCK // team_size, 1) if self.on_gpu and team_size <= WARP and nest.items > 1 else 1
+        block = min(scaled(BLOCK, self.choices.group), LARGEST_BLOCK)
+        per_group = max(block // team_size, 1) if self.on_gpu and team_size <= WARP and nest.items > 1 else 1
         if self.on_gpu and team_size * per_group < WARP:
             per_group = WARP // team_size
         most_teams = min(product(nest.counts).hi + per_group, MOST_GROUPS * per_group)
@@ -130,7 +132,9 @@ class Scheduler:
                 storage.private, self.known | {team, *(() if persistent else nest.grid)}, persistent
             ).placed(body, set())
         body = as_plain_loops(map_stmts(body, lambda stmt: [] if isinstance(stmt, Alloc) else [stmt]))
-        resident = geometry.resident_groups(team_size * per_group, storage.memory) if self.on_gpu else 4
+        resident = scaled(4, self.choices.resident)
+        if self.on_gpu:
+            resident = geometry.resident_groups(team_size * per_group, storage.memory, self.choices)
         groups = select(enabled, self.groups(nest, per_group, resident, extra | storage.scratch), 0)
         kernel = Kernel(body, groups, team_size, per_group, resident * persistent, team, thread, tuple(storage.memory))
         self.finish(kernel, teams, [*extra, *storage.scratch], totals)
@@ -149,8 +153,9 @@ class Scheduler:
         if self.on_gpu:
             groups = minimum(ceil_div(items, per_group), MOST_GROUPS)
         else:
-            each = max(CPU_GRAIN // int(cost(nest.body) + 1), 1)
-            groups = minimum(ceil_div(items, each), self.units * JOBS_PER_THREAD if self.target.kind == "cpu" else 1)
+            each = max(scaled(CPU_GRAIN, self.choices.grain) // int(cost(nest.body) + 1), 1)
+            jobs = scaled(JOBS_PER_THREAD, -self.choices.grain)
+            groups = minimum(ceil_div(items, each), self.units * jobs if self.target.kind == "cpu" else 1)
         if not per_team:
             return groups
         size = sum((count * buffer.dtype.itemsize for buffer, count in per_team.items()), start=ONE) * per_group

@@ -133,7 +133,7 @@ class Nest:
         )
 
 
-def with_lanes(nest: Nest, always: bool) -> Nest:
+def with_lanes(nest: Nest, always: bool, passed_over: int = 0) -> Nest:
     """Spreads loops of the body, or else one axis of the grid, which becomes the body's only statement.
 
     Unless `always`, scalar code is a choice too.
@@ -144,4 +144,5 @@ def with_lanes(nest: Nest, always: bool) -> Nest:
     for index, count in reversed(list(zip(nest.grid, nest.counts, strict=True))):
         rest = Nest(tuple(other for other in nest.grid if other is not index), Block((Lanes(index, nest.body),)))
         options.append((nest.items / estimate(count) * _spread_cost(index, nest.body), rest))
-    return min(options, key=lambda option: option[0])[1]
+    ranked = [each for price, each in sorted(options, key=lambda option: option[0]) if price < math.inf]
+    return ranked[min(passed_over, len(ranked) - 1)] if ranked else options[0][1]

@@ -204,9 +204,7 @@ class _Planner:
     ) -> Layer:
         call, target = self.call, self.target
         inputs = [*call.inputs, *inputs]
-        writer = LayerKernel(
-            replace(kernel, body=Block(tuple(body))), target, self.scheduled.approximate, self.sites, False
-        )
+        writer = LayerKernel(replace(kernel, body=Block(tuple(body))), target, self.scheduled, self.sites, False)
         pairs = zip(self.scheduled.flattened.inputs, call.inputs, strict=True)
         writer.places = {**{buffer: port.address for buffer, port in pairs}, **places}
         digits = {axis: (Var("high", int32, (0, _HALF)), Var("low", int32, (0, _HALF))) for axis in call.dynamic}
