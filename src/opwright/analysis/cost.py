@@ -11,13 +11,14 @@ from opwright.ir.nodes import Block
 
 UNKNOWN_SIZE = 256  # guessed for a size that comes from a scalar parameter, or before specialisation
 DATA_SIZE = 64  # and for one that comes from data
+PADDED_SIZE = 2048  # unless its bound is at most this, which suggests a length within a padded axis
 _KNOWN = 1 << 31
 
 
 def estimate(size: Expr) -> int:
     """A likely value of a size."""
     if any(isinstance(name, Buffer) for name in size.free):
-        return max(min(size.hi, DATA_SIZE), 1)
+        return max(size.hi, 1) if size.hi <= PADDED_SIZE else DATA_SIZE
     if size.hi <= _KNOWN:
         return max(size.hi, 1)
     if size.op == "poly":

@@ -56,18 +56,17 @@ def knn(x, y, k: ow.Const[int]):
 
     Of points equally far, the first comes first. A distance that is NaN counts as infinite.
     """
-    assert k <= len(x), "k is more than the number of points"
+    assert 1 <= k <= len(x), "k must be from 1 to the number of points"
     distances, indices = ow.empty((len(y), k)), ow.empty((len(y), k), ow.int64)
     for i in ow.foreach(len(y)):
         least, nearest = ow.full(k, math.nan), ow.zeros(k, ow.int64)  # NaN marks a free place
         for j in range(len(x)):
             distance = ow.fmin(ow.sum(ow.square(x[j] - y[i])), math.inf)
             if not distance >= least[k - 1]:
-                for place in reversed(range(k)):
-                    if place > 0 and not distance >= least[place - 1]:
-                        least[place], nearest[place] = least[place - 1], nearest[place - 1]
-                    elif not distance >= least[place]:
-                        least[place], nearest[place] = distance, j
+                moving = distance, j
+                for place in range(k):
+                    held = least[place], nearest[place]
+                    (least[place], nearest[place]), moving = (held, moving) if distance >= held[0] else (moving, held)
         indices[i] = nearest
     for i, place in ow.foreach(len(y), k):
         distances[i, place] = ow.sum(ow.square(x[indices[i, place]] - y[i]))

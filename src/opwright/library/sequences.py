@@ -21,17 +21,21 @@ def ctc_loss(log_probs, targets, input_lengths, target_lengths, blank: int = 0, 
     an infinite loss, or 0 with `zero_infinity`, and a zero gradient either way.
     """
     frames, labels = _lengths(input_lengths, len(log_probs), target_lengths, len(targets))
-    states = 2 * labels + 1  # the labels, with a blank around each
-    alpha = ow.empty((len(log_probs) + 1, 2 * len(targets) + 1))
-    for s in ow.foreach(states):
-        alpha[0, s] = 0 if s == 0 else NEVER
+    # The paths through `t` frames that have got to the blank before label `s`, and to that label.
+    alpha = ow.empty((len(log_probs) + 1, 2, len(targets) + 1))
+    for s in ow.foreach(labels + 1):
+        alpha[0, 0, s], alpha[0, 1, s] = 0 if s == 0 else NEVER, NEVER
+
+    def arrived(t, s):
+        return ow.logaddexp(alpha[t, 0, s], alpha[t, 1, s - 1] if s > 0 else NEVER)
+
     for t in range(frames):
-        for s in ow.foreach(states):
-            label = targets[s // 2] if s % 2 else blank
-            skips = s % 2 == 1 and s > 1 and label != targets[s // 2 - 1]
-            earlier = ow.logaddexp(alpha[t, s - 1] if s > 0 else NEVER, alpha[t, s - 2] if skips else NEVER)
-            alpha[t + 1, s] = ow.logaddexp(alpha[t, s], earlier) + log_probs[t, label]
-    loss = -ow.logaddexp(alpha[frames, states - 1], alpha[frames, states - 2] if labels else NEVER)
+        for s in ow.foreach(labels + 1):
+            label, before = targets[s] if s < labels else blank, arrived(t, s)
+            repeats = s > 0 and label == targets[s - 1]  # and so needs the blank
+            within = ow.logaddexp(alpha[t, 1, s], alpha[t, 0, s] if repeats else before)
+            alpha[t + 1, 0, s], alpha[t + 1, 1, s] = before + log_probs[t, blank], within + log_probs[t, label]
+    loss = -arrived(frames, labels)
     return 0 if zero_infinity and loss == math.inf else loss
 
 

@@ -54,7 +54,7 @@ def _interpolate(plane, y, x):
     """Bilinear. The edge pixels extend outwards by one, and zeros lie beyond."""
     height, width = plane.shape
     total = 0.0
-    if -1 <= y <= height and -1 <= x <= width:
+    if -1 <= y <= float(height) and -1 <= x <= float(width):
         for row, row_weight in _neighbours(y):
             for column, column_weight in _neighbours(x):
                 total += row_weight * column_weight * plane[ow.clip(row, 0, height - 1), ow.clip(column, 0, width - 1)]

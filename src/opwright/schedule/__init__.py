@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opwright import dtypes
 from opwright.ir.expr import Expr, Var
@@ -17,6 +17,7 @@ from opwright.schedule.reducers import fuse_max_and_sum, with_states
 from opwright.schedule.repeatable import without_races
 from opwright.schedule.specialise import Flattened, flatten, with_size_classes
 from opwright.transform import optimise
+from opwright.transform.ranges import store_adjacent_ranges
 
 CACHED_ROW = {True: 1 << 14, False: 1 << 16}  # elements that stay near the cores, on a GPU and on a CPU
 
@@ -37,6 +38,8 @@ class Schedule:
 
 def schedule(function: Function, specialisation: Specialisation, target: Target) -> Schedule:
     specialised, sizes = with_size_classes(function, specialisation)
+    if not specialisation.repeatable:
+        specialised = replace(specialised, body=store_adjacent_ranges(specialised.body, one_loop=target.is_gpu))
     optimised = optimise(specialised, final=True, widest=target.is_gpu)
     choices = specialisation.choices
     while True:

@@ -10,7 +10,7 @@ from opwright.analysis.cost import all_exprs, code_size, estimate
 from opwright.analysis.uniformity import diverges, varying_in
 from opwright.ir import polynomial
 from opwright.ir.expr import Expr, Var, ceil_div, postorder
-from opwright.ir.nodes import Alloc, Block, Counted, Parallel, Stmt, Store
+from opwright.ir.nodes import Alloc, Block, Counted, Loop, Parallel, Stmt, Store
 from opwright.ir.plan import Choices, Target, scaled
 from opwright.ir.rewriter import map_stmts
 from opwright.schedule.alignment import can_peel, evaluated, may_peel, runs_of
@@ -115,6 +115,10 @@ def _natural_width(loop: Spread, peels: bool) -> int:
     runs = runs_of(loop)
     if _is_scalar(loop) or not runs or code_size(loop.body) > 4 * HEAVY_CODE:
         return 1
+    varying = varying_in(loop.body, [loop.index])
+    addresses = {each.indices[0] for each in accesses(evaluated(loop))}
+    if sum(stride(address, loop.index, varying) is None for address in addresses) >= 4 * len(set(runs)):
+        return 1  # gathers by neighbouring iterations tend to share cache lines, if neighbouring threads make them
     widest = min(run.widest for run in runs)
     return widest if peels and can_peel(loop, runs[0]) else min(widest, runs[0].aligned)
 
@@ -155,8 +159,11 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var], choices: C
 
     # A thread that loops by itself gains more from company than from wide accesses, while threads are few.
     threads = target.units * THREADS_PER_UNIT
+    # So does one that waits for its team at each step of a sequential loop.
+    stepped = {each for stmt in nest.body.walk() if isinstance(stmt, Loop) for each in spread_loops(stmt.body)}
     for loop in loops:
-        while widths[loop.count] > 1 and nest.items * vectors(loop) < threads // 2 and _loops_inside(loop):
+        is_slow = _loops_inside(loop) or (loop in stepped and all(isinstance(each, Lanes) for each in loops))
+        while widths[loop.count] > 1 and nest.items * vectors(loop) < threads // 2 and is_slow:
             widths[loop.count] //= 2
 
     # The team suits the loop that runs the most instructions.

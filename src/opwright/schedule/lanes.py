@@ -11,9 +11,9 @@ from opwright.analysis.access import accesses, changing_in, loads, separates
 from opwright.analysis.cost import estimate, work
 from opwright.analysis.uniformity import varying_in
 from opwright.ir import polynomial
-from opwright.ir.expr import Buffer, Const, Expr, Var
+from opwright.ir.expr import Buffer, Const, Expr, Var, index_var, product
 from opwright.ir.nodes import FOREVER, Block, Check, Counted, If, Loop, Parallel, Scan, Stmt, Store
-from opwright.ir.rewriter import changed
+from opwright.ir.rewriter import changed, substituted
 from opwright.schedule.nodes import Lanes, Relay, Spread, TeamScan
 
 WIDTH = 16  # costs count instructions over this many lanes
@@ -145,4 +145,31 @@ def with_lanes(nest: Nest, always: bool, passed_over: int = 0) -> Nest:
         rest = Nest(tuple(other for other in nest.grid if other is not index), Block((Lanes(index, nest.body),)))
         options.append((nest.items / estimate(count) * _spread_cost(index, nest.body), rest))
     ranked = [each for price, each in sorted(options, key=lambda option: option[0]) if price < math.inf]
+    if always and len(nest.grid) > 1 and not _has_run(ranked[0].body) and _has_run((flat := _flattened(nest)).body):
+        ranked.insert(0, flat)
     return ranked[min(passed_over, len(ranked) - 1)] if ranked else options[0][1]
+
+
+def _has_run(block: Block) -> bool:
+    """Whether neighbouring lanes of any spread loop touch neighbouring memory."""
+    return any(
+        abs(stride(access.indices[0], loop.index, varying_in(loop.body, [loop.index])) or math.inf) <= MAX_STRIDE
+        for loop in block.walk()
+        if isinstance(loop, Spread)
+        for access in accesses(Block((loop,)))
+    )
+
+
+def _flattened(nest: Nest) -> Nest:
+    """Spreads the last axes of the grid as one, taking enough of them to keep a team's lanes busy."""
+    first = len(nest.grid) - 2
+    while first and estimate(product(nest.counts[first:])) < 64 * WIDTH:
+        first -= 1
+    index = index_var(product(nest.counts[first:]))
+    rest: Expr = index
+    positions = {}
+    for axis, count in reversed(list(zip(nest.grid, nest.counts, strict=True))[first + 1 :]):
+        positions[axis], rest = rest - rest // count * count, rest // count  # unlike `%`, this cancels in an address
+    return Nest(
+        nest.grid[:first], Block((Lanes(index, substituted(nest.body, {**positions, nest.grid[first]: rest})),))
+    )

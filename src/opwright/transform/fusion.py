@@ -11,20 +11,46 @@ from opwright.analysis.cost import all_exprs
 from opwright.dtypes import int64
 from opwright.ir import polynomial
 from opwright.ir.builder import Builder
-from opwright.ir.expr import Buffer, Const, Expr, ceil_div, index_var, is_const, postorder
-from opwright.ir.nodes import FOREVER, Alloc, Block, Counted, If, Loop, Parallel, Scan, Stmt
+from opwright.ir.expr import TRUE, ZERO, Buffer, Const, Expr, ceil_div, index_var, is_const, postorder, rewrite
+from opwright.ir.nodes import FOREVER, Alloc, Block, Counted, If, Loop, Parallel, Scan, Stmt, Store
 from opwright.ir.polynomial import proves_nonnegative
-from opwright.ir.rewriter import Reindexer, changed, map_stmts, substituted, with_blocks
+from opwright.ir.rewriter import Reindexer, Rewriter, changed, map_stmts, substituted, with_blocks
 
 MAX_PERIOD = 4
 
 
 def fuse_loops(block: Block) -> Block:
     stmts: list[Stmt] = []
-    for stmt in block.stmts:
+    for stmt in _with_late_fills(block.stmts):
         if not (isinstance(stmt, Counted) and _fuse_into(stmts, stmt)):
             stmts.append(stmt)
     return changed(block, stmts=tuple(with_blocks(stmt, fuse_loops) for stmt in stmts))
+
+
+def constant_fill(stmt: Stmt) -> Access | None:
+    """The store, if the statement is only parallel loops around one store of a constant to a local array."""
+    *loops, store = Block((stmt,)).walk()
+    if not (loops and isinstance(store, Store) and all(isinstance(s, Parallel) and not s.reducers for s in loops)):
+        return None
+    plain = isinstance(store.value, Const) and store.guard is TRUE and not store.combine
+    nested = all(isinstance(loop, Parallel) and len(loop.body.stmts) == 1 for loop in loops)
+    return (
+        Access(store.buffer, store.indices, store, tuple(loops))
+        if plain and nested and store.buffer.role == "local"
+        else None
+    )
+
+
+def _with_late_fills(original: Sequence[Stmt]) -> list[Stmt]:
+    """Joins each fill to the first loop that needs it, before another can take it and so keep the array whole."""
+    stmts = list(original)
+    for fill in reversed(original):
+        if isinstance(fill, Parallel) and fill in stmts and constant_fill(fill):
+            user = next((stmt for stmt in stmts[stmts.index(fill) + 1 :] if depends(stmt, fill)), None)
+            if isinstance(user, Parallel) and user.count is fill.count and (fused := _fused(fill, user)):
+                stmts[stmts.index(user)] = fused
+                stmts.remove(fill)
+    return stmts
 
 
 def depends(later: Stmt, earlier: Stmt) -> bool:
@@ -64,6 +90,8 @@ def _fused(first: Counted, second: Counted) -> Counted | None:
     if not isinstance(host, Parallel):  # the guest gives up its freedom, which pays only if an array goes away
         stops = isinstance(host, Loop) and (host.can_stop or host.count is FOREVER)
         if guest.reducers or stops or not any(buffer.role == "local" for buffer in shared):
+            return None
+        if any(isinstance(each, Counted) and each.defines for each in guest.body.walk()):  # and was much of the work
             return None
         if isinstance(host, Scan) and any(not guest.writes.isdisjoint(expr.free) for expr in host.exprs):
             return None
@@ -123,6 +151,8 @@ def split_loops(block: Block) -> Block:
         tests = list(postorder(all_exprs(stmt.body), enter=lambda expr: stmt.index in expr.free))
         if period := next(_periods(stmt, tests), None):
             return [_by_residue(stmt, period)]
+        if (width := next(_widths(stmt), None)) is not None:
+            return [_by_rows(stmt, width)]
         if (cut := next(_cuts(stmt, tests), None)) is None:
             return [stmt]
         low, high = index_var(cut), index_var(stmt.count - cut)
@@ -147,6 +177,27 @@ def _by_residue(loop: Parallel, period: int) -> Parallel:
     positions = [index * period + residue for residue in range(period)]
     copies = [If(at < loop.count, substituted(loop.body, {loop.index: at}, fresh=True), Block()) for at in positions]
     return Parallel(index, Block(tuple(copies)), span=loop.span)
+
+
+def _widths(loop: Parallel) -> Iterator[Expr]:
+    """The lengths of the rows of a local array that the loop goes through as if it were flat."""
+    for access in accesses(loop.body):
+        for index in access.indices if access.buffer.role == "local" else ():
+            if index.op == "mod" and index.args[0] is loop.index and index.args[1] in access.buffer.shape:
+                rows, rest = polynomial.divide_exactly(loop.count, index.args[1])
+                if rest is ZERO and rows.lo >= 0 and index.args[1].free.isdisjoint(changing_in(loop)):
+                    yield index.args[1]
+
+
+def _by_rows(loop: Parallel, width: Expr) -> Parallel:
+    row, column = index_var(polynomial.divide_exactly(loop.count, width)[0]), index_var(width)
+    digits = {loop.index // width: row, loop.index % width: column, loop.index: row * width + column}
+
+    class ByDigits(Rewriter):
+        def expr(self, expr: Expr) -> Expr:
+            return super().expr(rewrite(expr, lambda each: each, digits))
+
+    return Parallel(row, Block((Parallel(column, ByDigits().inside(loop.body), span=loop.span),)), span=loop.span)
 
 
 def _cuts(loop: Parallel, exprs: list[Expr]) -> Iterator[Expr]:

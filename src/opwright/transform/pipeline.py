@@ -25,6 +25,7 @@ def optimise(function: Function, *, final: bool = False, widest: bool = False) -
     """
     passes: list[Pass] = [simplify_and_unroll if final else simplify, remove_dead_code]
     if final:
+        function = replace(function, body=elide_copies(function.body, urgent=True))
         passes += [gather_invariant_sums, share_scattered_values]
     passes += [forward_stores, remove_dead_code, split_loops, fuse_loops, sink_allocations]
     passes += [interchange_loops] * widest

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opwright.ir.expr import Expr, apply, bitcast, cast, const, declare, equal, fma, select
+from opwright.ir.expr import Expr, apply, bitcast, cast, const, declare, equal, fma, is_const, select
 from opwright.ir.functions.coefficients import ARCTANH, LN2, LOG, LOG10_E, THIRD
 from opwright.ir.functions.floats import (
     Pair,
@@ -119,6 +119,7 @@ def _logaddexp_partials(y: Expr, a: Expr, b: Expr) -> tuple[Expr, ...]:
 
 
 declare("logaddexp", 2, "f", numpy=np.logaddexp, derivative=_logaddexp_partials, expand=_logaddexp, cost=42,
+        simplify=lambda a, b: a if is_const(b, -math.inf) else None,
         approximate=lambda a, b: _logaddexp(a, b, lambda x: _fast_log(1 + x, math.e, x)))  # fmt: skip
 
 

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress
@@ -54,15 +54,14 @@ def forward(function: Function, active: tuple[bool, ...]) -> Function:
 
 def reverse(function: Function, active: tuple[bool, ...], seeded: tuple[bool, ...]) -> Function:
     """From the inputs and a cotangent per seeded output, to a gradient per active input."""
-    return optimise(_reversed(_with_sums(function, active, seeded), active, seeded, {}, ()))
+    return optimise(_reversed(_with_sums(function, active, seeded), active, seeded, ()))
 
 
 def reverse_saving(function: Function, active: tuple[bool, ...]) -> Saving:
     floats = _floats(function)
 
     def backward(primal: Function, chosen: Sequence[residuals.Candidate], seeded: tuple[bool, ...]) -> Function:
-        known, given = {each.var: each.value for each in chosen}, list(dict.fromkeys(each.input for each in chosen))
-        return optimise(_values_only(_reversed(primal, active, seeded, known, given)))
+        return optimise(_values_only(_reversed(primal, active, seeded, chosen)))
 
     try:
         primal = _with_sums(function, active, floats)
@@ -76,11 +75,10 @@ def reverse_saving(function: Function, active: tuple[bool, ...]) -> Saving:
     unused = {each.input for each in offered} - whole.body.uses
     whole = replace(whole, inputs=tuple(buffer for buffer in whole.inputs if buffer not in unused))
     if chosen:
-        stores = {each.var: each.store for each in chosen if each.store}
-        outputs = primal.outputs + tuple(store.buffer for store in stores.values())
-        body = residuals.with_stores(primal.body, stores)
-        function = optimise(_values_only(replace(primal, outputs=outputs, body=body, residuals=len(stores))))
-    saved = tuple(dict.fromkeys(function.outputs.index(each.output) for each in chosen))
+        added = [each for each in chosen if each.output not in primal.outputs]
+        outputs, body = primal.outputs + tuple(each.output for each in added), residuals.saving(primal.body, added)
+        function = optimise(_values_only(replace(primal, outputs=outputs, body=body, residuals=len(added))))
+    saved = tuple(function.outputs.index(output) for output in {each.input: each.output for each in chosen}.values())
     backwards = cache(lambda seeded: whole if seeded == floats else backward(primal, chosen, seeded))
     return Saving(function, saved, backwards)
 
@@ -117,14 +115,12 @@ def _uncontested(function: Function, active: tuple[bool, ...], seeded: tuple[boo
 
 
 def _reversed(
-    function: Function,
-    active: tuple[bool, ...],
-    seeded: tuple[bool, ...],
-    known: Mapping[Var, Expr],
-    saved: Sequence[Buffer],
+    function: Function, active: tuple[bool, ...], seeded: tuple[bool, ...], chosen: Sequence[residuals.Candidate]
 ) -> Function:
     function, activity = _uncontested(function, active, seeded)
-    out = Adjoints(function, activity, known)
+    function = replace(function, body=residuals.recalling(function.body, chosen))
+    out = Adjoints(function, activity, {each.var: each.value for each in chosen if isinstance(each.var, Var)})
+    saved = dict.fromkeys(each.input for each in chosen)
     given = {buffer: _derived(buffer, "input") for buffer in compress(function.outputs, seeded)}
     results = {buffer: _derived(buffer, "output") for buffer in compress(function.inputs, active)}
     for buffer in (*given, *results):

@@ -28,6 +28,19 @@ from opwright.transform.derivatives.terms import Term, always_depends, merged, p
 Seeds = Iterable[tuple[Expr, Term | None]]
 
 
+class _Copier(Rewriter):
+    """Copies under new names, and takes the results of inner reductions from `known`."""
+
+    def __init__(self, known: Mapping[Var, Expr]) -> None:
+        super().__init__(fresh=True)
+        self.known = known
+
+    def stmt(self, stmt: Stmt) -> None:
+        super().stmt(stmt)
+        if isinstance(stmt, Parallel):
+            self.mapping.update({var: self.expr(self.known[var]) for var in stmt.results if var in self.known})
+
+
 class Adjoints(Builder):
     """Writes reversed code. `known` has cheaper expressions for the values of some variables."""
 
@@ -191,7 +204,7 @@ class Adjoints(Builder):
 
     def copy(self, stmt: Stmt, unread: Set[Buffer]) -> Stmt:
         """A statement under new names, without its stores to `unread`."""
-        block = Block((Rewriter(fresh=True).copy(stmt),))
+        block = Block((_Copier(self.known).copy(stmt),))
         return map_stmts(block, lambda each: [] if isinstance(each, Store) and each.buffer in unread else [each]).stmts[
             0
         ]

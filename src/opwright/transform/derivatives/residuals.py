@@ -2,38 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opwright import dtypes
-from opwright.analysis.access import changing_in, separates
+from opwright.analysis.access import accesses, changing_in, loads, separates
 from opwright.analysis.activity import inner_names, reads_changing_memory
 from opwright.analysis.cost import all_exprs
-from opwright.ir.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Var, maximum, minimum, postorder, select, substitute
-from opwright.ir.nodes import Block, Counted, Function, If, Loop, Parallel, Scan, Stmt, Store
-from opwright.ir.rewriter import map_stmts
-from opwright.transform.derivatives.overlap import takes_effect, writes_to
+from opwright.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Var,
+    apply,
+    index_var,
+    load,
+    maximum,
+    minimum,
+    postorder,
+    rewrite,
+    select,
+    substitute,
+)
+from opwright.ir.nodes import Alloc, Block, Counted, Function, If, Loop, Parallel, Scan, Stmt, Store
+from opwright.ir.rewriter import Reindexer, Rewriter, map_blocks, map_stmts
+from opwright.transform.copies import is_copy, is_whole
+from opwright.transform.derivatives.overlap import overwrites, takes_effect, writes_to
+from opwright.transform.simplify import MAX_UNROLLED_TRIPS
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """The backward pass could have `var` as `value`, which reads `input`. The forward pass writes that as `output`."""
+    """The backward pass could have `var` as `value`, which reads `input`. The forward pass writes that as `output`.
 
-    var: Var
+    For a local array, `value` is its last content at the indices `at`.
+    """
+
+    var: Var | Buffer
     value: Expr
     input: Buffer
     output: Buffer
-    store: Store | None = None  # what the forward pass must add once it has `var`
+    at: tuple[Expr, ...] = ()
+
+    def place(self, indices: Sequence[Expr]) -> list[Expr]:
+        return [substitute(index, dict(zip(self.at, indices, strict=True))) for index in self.value.args]
 
 
 def candidates(function: Function) -> list[Candidate]:
-    return [*taped_outputs(function), *_reductions(function, function.body, (), _compared(function.body))]
+    compared = _compared(function.body)
+    arrays = [each for each in _arrays(function, function.body, ()) if each.var not in {e.attr for e in compared}]
+    return [*taped_outputs(function), *arrays, *_reductions(function, function.body, (), compared)]
 
 
-def with_stores(body: Block, stores: Mapping[Var, Store]) -> Block:
-    return map_stmts(
-        body, lambda stmt: [stmt, *[stores[var] for var in stmt.defines if isinstance(var, Var) and var in stores]]
-    )
+def saving(body: Block, added: Sequence[Candidate]) -> Block:
+    """The forward pass, with the outputs of these candidates written too."""
+    stores = {}
+    for each in added:
+        if isinstance(each.var, Buffer):
+            body = map_stmts(body, lambda s, b=each.var: [] if isinstance(s, Alloc) and s.buffer is b else [s])  # type: ignore[misc]
+            body = Reindexer(each.var, each.output, each.place).inside(body)
+        else:
+            (read,) = loads([each.value], {each.input})
+            stores[each.var] = Store(each.output, read.args, each.var)
+    return map_stmts(body, lambda stmt: [stmt, *[stores[var] for var in stmt.defines if var in stores]])
+
+
+class _Recalling(Rewriter):
+    def __init__(self, saved: Candidate) -> None:
+        super().__init__()
+        self.saved = saved
+
+    def expr(self, expr: Expr) -> Expr:
+        return rewrite(super().expr(expr), self.recalled) if self.saved.var in expr.free else super().expr(expr)
+
+    def recalled(self, expr: Expr) -> Expr:
+        if not isinstance(expr, Load) or expr.buffer is not self.saved.var:
+            return expr
+        value = load(self.saved.input, self.saved.place(expr.args))
+        return apply("graft", value, expr) if expr.dtype.is_float else value
+
+
+def recalling(body: Block, chosen: Sequence[Candidate]) -> Block:
+    """Takes from the saved arrays each value that is known to be the last, and leaves its derivative as it is."""
+
+    def recall(block: Block) -> Block:
+        for each in chosen:
+            if isinstance(each.var, Buffer) and each.var in block.defines:
+                first = _after_writes(each.var, block) if any(overwrites(each.var, block)) else 0
+                rest = _Recalling(each).inside(Block(block.stmts[first:], block.yields))
+                block = Block(block.stmts[:first] + rest.stmts, rest.yields)
+        return block
+
+    return map_blocks(body, recall)
+
+
+def _after_writes(buffer: Buffer, block: Block) -> int:
+    return max([at + 1 for at, stmt in enumerate(block.stmts) if buffer in stmt.writes], default=0)
 
 
 def _equalities(exprs: list[Expr]) -> Iterator[Expr]:
@@ -47,25 +116,87 @@ def _compared(body: Block) -> set[Expr]:
     return {arg for expr in _equalities(all_exprs(body)) for arg in expr.args}
 
 
+def _position(function: Function, around: Sequence[Var]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]] | None:
+    """The shape with an element for each iteration of the loops around, and the indices into it, inside a batch."""
+    counts, extents = [size for size in function.batch if size is not ONE], [index.extent for index in around]
+    if extents[: len(counts)] != counts:
+        return None
+    indices = iter(around)
+    at = [ZERO if size is ONE else next(indices) for size in function.batch]
+    return (*function.batch, *[size for size in extents[len(counts) :] if size is not None]), (*at, *indices)
+
+
+def _is_small(function: Function, shape: tuple[Expr, ...]) -> bool:
+    """Whether it is the batch, or has only some of the axes of an input."""
+    axes = Counter(size for size in shape if size is not ONE)
+    inputs = [Counter(size for size in each.shape if size is not ONE) for each in function.inputs]
+    return shape == function.batch or any(axes < each for each in inputs)
+
+
 def _reductions(function: Function, block: Block, around: tuple[Var, ...], compared: set[Expr]) -> Iterator[Candidate]:
-    """The results of the reductions that run once for each batch element."""
-    counts = [size for size in function.batch if size is not ONE]
+    """The results of the reductions that run once for each batch element, or for each row of an input."""
+    shape, at = _position(function, around) or (None, ())
     for stmt in block.stmts:
         if isinstance(stmt, If):
             for inner in stmt.blocks:
                 yield from _reductions(function, inner, around, compared)
-        elif isinstance(stmt, Parallel) and len(around) < len(counts):
-            if stmt.count is counts[len(around)]:
-                yield from _reductions(function, stmt.body, (*around, stmt.index), compared)
         elif isinstance(stmt, Parallel):
-            indices = iter(around)
-            at = tuple(ZERO if size is ONE else next(indices) for size in function.batch)
             for result, term in zip(stmt.results, stmt.body.yields, strict=True):
-                if result not in compared and not list(_equalities([term])):
-                    output = Buffer("residual", result.dtype, function.batch, "output")
+                fits = shape is not None and _is_small(function, shape)
+                if shape is not None and fits and result not in compared and not list(_equalities([term])):
+                    output = Buffer("residual", result.dtype, shape, "output")
                     given = replace(output, role="input")
                     value = minimum(maximum(given[at], result.lo), result.hi) if result.dtype.is_integer else given[at]
-                    yield Candidate(result, value, given, output, Store(output, at, result, span=stmt.span))
+                    yield Candidate(result, value, given, output)
+            yield from _reductions(function, stmt.body, (*around, stmt.index), compared)
+
+
+def _arrays(function: Function, block: Block, around: tuple[Stmt, ...]) -> Iterator[Candidate]:
+    """Tables, which a loop fills from their own earlier entries, and arrays of indices that are returned."""
+    for stmt in block.stmts:
+        if isinstance(stmt, Parallel):
+            yield from _arrays(function, stmt.body, (*around, stmt))
+        elif isinstance(stmt, Alloc):
+            buffer = stmt.buffer
+            is_table = any(isinstance(each, Loop) and buffer in each.uses & each.writes for each in block.stmts)
+            is_table = (
+                is_table
+                and not any(overwrites(buffer, block))
+                and not any(store.combine for store, _ in writes_to(buffer, block))
+            )
+            if is_table or buffer.dtype.is_integer:
+                found = _returned(function, buffer, block, around)
+                yield from found or (_table(function, buffer, around) if is_table else [])
+
+
+def _returned(function: Function, buffer: Buffer, block: Block, around: tuple[Stmt, ...]) -> list[Candidate]:
+    """The output that gets the whole of the array's last content, if there is one."""
+    for access in accesses(Block(block.stmts[_after_writes(buffer, block) :]), set(function.outputs)):
+        output, store = access.buffer, access.store
+        if store and is_copy(access, buffer) and output.dtype is buffer.dtype:
+            at, path = store.value.args, (*around, *access.path)
+            indices = {loop.index for loop in path if isinstance(loop, Counted)}
+            placed = all(index.free <= indices | function.parameters for index in store.indices)
+            if (
+                placed
+                and is_whole(buffer, at)
+                and _is_tape(store, path, [a.indices for _, a in writes_to(output, function.body)])
+            ):
+                given = replace(output, role="input")
+                return [Candidate(buffer, given[store.indices], given, output, at)]
+    return []
+
+
+def _table(function: Function, buffer: Buffer, around: tuple[Stmt, ...]) -> list[Candidate]:
+    """A residual of its own, if that has no more long axes than some input, and so grows no faster."""
+    shape, at = _position(function, [loop.index for loop in around if isinstance(loop, Counted)]) or (None, ())
+    long = [size for size in buffer.shape if size.hi > MAX_UNROLLED_TRIPS]
+    sized = long and all(size.free and size.free <= set(function.sizes) for size in long)
+    if shape != function.batch or not sized or len(at) + len(long) > max(len(each.shape) for each in function.inputs):
+        return []
+    output = Buffer("residual", buffer.dtype, function.batch + buffer.shape, "output")
+    given, own = replace(output, role="input"), tuple(index_var(size) for size in buffer.shape)
+    return [Candidate(buffer, given[at + own], given, output, own)]
 
 
 def taped_outputs(function: Function) -> Iterator[Candidate]:

@@ -58,10 +58,11 @@ def reverse_scan(out: Adjoints, scan: Scan, keep: Set[Buffer]) -> None:
             later, zip(values, [Term.of(g, masked=careful) for g in adjoints], strict=True), keep, hoist=True
         )
         found = {expr: term for expr, term in found.items() if expr not in scan.earlier}
-    totals = [out.alloc("total", expr.dtype, fill=0) for expr in found]
-    stmts += [Store(total, (), term.unscaled, "add") for total, term in zip(totals, found.values(), strict=True)]
+    # A scan has no reducers, and accumulating into one element would take an atomic addition for each step.
+    terms = [out.alloc("terms", expr.dtype, [length]) for expr in found]
+    stmts += [Store(each, (step,), term.unscaled) for each, term in zip(terms, found.values(), strict=True)]
     out.emit(_recurrence(step, matrix, [buffer[position] for buffer in own], adjoints, stmts, careful))
-    out.push_totals(scan, found, [out.pin(total[()]) for total in totals])
+    out.push_totals(scan, found, [out.reduce("add", scan.count, each.__getitem__) for each in terms])
 
 
 def _prefixes(out: Adjoints, scan: Scan, length: Expr) -> list[Expr]:
