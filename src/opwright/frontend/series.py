@@ -18,7 +18,8 @@ from opwright.frontend.values import (
     refusal,
     strong,
 )
-from opwright.ir.expr import ONE, ZERO, Const, const, minimum
+from opwright.ir.expr import ONE, ZERO, Const, const, is_const, maximum, minimum
+from opwright.ir.polynomial import SAFE, is_safe
 
 
 def of(cx: Context, value: Value) -> Series | tuple[Value, ...]:
@@ -57,7 +58,11 @@ def within_limit(count: int) -> int:
 def range_(cx: Context, first: Value, stop: Value = None, step: Value = None, /) -> Series:
     ends = [arrays.integer(cx, each, "a bound of a range") for each in (first, stop) if each is not None]
     start, by = ends[0] if stop is not None else ZERO, ONE if step is None else indexing.nonzero_step(cx, step)
-    count = cx.signature_facts.simplify(indexing.range_count(start, ends[-1], by))
+    end = ends[-1]
+    if by.lo > 0 and -SAFE <= start.lo <= end.hi <= SAFE:  # clamping changes no item, and shows that none overflows
+        start = start if is_safe(start) else minimum(start, end.hi)
+        end = end if is_safe(end) or is_const(start, 0) else maximum(end, start.lo)
+    count = cx.signature_facts.simplify(indexing.range_count(start, end, by))
     return Series(count, lambda index: strong(start + by * index))
 
 
