@@ -98,3 +98,18 @@ def test_refusals(run_example, tmp_path, args, message):
     with pytest.raises(SystemExit, match=message):
         run_example(*args)
     assert np.array_equal(Image.open(tmp_path / "blur.png"), NOISE)
+
+
+def test_gaussian_splats(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    splats = importlib.import_module("gaussian_splats")
+    monkeypatch.setattr(sys, "argv", ["", "-o", str(tmp_path), "--size", "40", "--splats", "150", "--steps", "60"])
+    splats.main()
+    fitted, strip = (np.asarray(Image.open(tmp_path / f"{name}.png"), float) for name in ("fitted", "progress"))
+    first, *_, last, photo = np.split(strip, 7, axis=1)
+    assert np.array_equal(fitted, last) and photo.std() > 50
+    assert np.abs(last - photo).mean() < 20 < np.abs(first - photo).mean()
+    assert "step   60  PSNR" in capsys.readouterr().out
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "fitted.png"), "-o", str(tmp_path)])
+    with pytest.raises(SystemExit, match="would replace"):
+        splats.main()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opwright.analysis.cost import elements
-from opwright.dtypes import int64
+from opwright.dtypes import float32, int64
 from opwright.ir.expr import (
     ONE,
     TRUE,
@@ -49,7 +49,7 @@ MOST_GROUPS = (1 << 31) - 1
 class Scheduler:
     def __init__(self, target: Target, known: frozenset[Var], repeatable: bool, choices: Choices) -> None:
         self.target, self.on_gpu, self.choices = target, target.is_gpu, choices
-        self.few_threads = FEW_THREADS[repeatable]
+        self.few_threads, self.repeatable = FEW_THREADS[repeatable], repeatable
         self.units = Var("units", int64, (1, 1 << 12))
         self.known = known | {self.units}
         self.kernels: list[Kernel] = []
@@ -180,11 +180,16 @@ class Scheduler:
     def with_atomics(self, body: Block, grid: Sequence[Var]) -> Block:
         """Leaves `unique` on each accumulation that no other thread can meet."""
         threaded = [*grid, *[loop.index for loop in spread_loops(body) if self.on_gpu]]
+        # Beside a GPU's atomic additions, one more is cheaper than a barrier and a load.
+        sums = [s for s in body.walk() if isinstance(s, Store) and s.combine == "add" and is_shared(s, threaded)]
+        fast = {s.buffer for s in sums if s.buffer.role == "output" and s.buffer.dtype is float32}
+        added = fast if self.on_gpu and not self.repeatable else set()
 
         def mark(stmt: Stmt) -> Sequence[Stmt]:
             if not isinstance(stmt, Store):
                 return [stmt]
-            return [replace(stmt, indices=stmt.indices[:1], unique=not is_shared(stmt, threaded))]
+            is_atomic = is_shared(stmt, threaded) or (stmt.combine == "add" and stmt.buffer in added)
+            return [replace(stmt, indices=stmt.indices[:1], unique=not is_atomic)]
 
         return map_stmts(body, mark)
 
