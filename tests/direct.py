@@ -25,7 +25,7 @@ class Direct:
         slices = [[x[at, ...] if flag else x for x, flag in zip(inputs, mapped, strict=True)] for at in range(count)]
         return [np.stack(column) for column in zip(*[self.run(program, each) for each in slices], strict=True)]
 
-    def runs(self, program, inputs, repeatable, count=3):
+    def runs(self, program, inputs, repeatable, count=3, choices=None):
         """The plan, and the distinct results of several runs, each in another order of the simulator's threads.
 
         A CPU's plan is made for very many threads, since one for a few has no atomics.
@@ -34,7 +34,7 @@ class Direct:
 
         def for_many_threads(function, specialisation, target, device):
             target = replace(target, units=4096) if target.kind == "cpu" else target
-            executable = executable_for(function, specialisation, target, device)
+            executable = executable_for(function, specialisation, target, device, choices)
             plans.append(executable.plan)
             return executable
 

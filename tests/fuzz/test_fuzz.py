@@ -18,7 +18,7 @@ def test_random_programs(small, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_programs_batched_and_repeatable(seed):
+def test_random_programs_batched_tuned_and_repeatable(seed):
     compare_variants(*load(generate(seed, small=True)), TARGETS + ("cuda",) * bool(ow.accelerator_count()))
 
 

@@ -1,4 +1,4 @@
-"""Compares an op's batched and repeatable programs, and its backward's, with the plain ones."""
+"""Compares an op's batched, repeatable and tuned programs, and its backward's, with the plain ones."""
 
 import numpy as np
 from direct import Direct
@@ -16,6 +16,7 @@ from fuzz.compare import (
     values,
 )
 from opwright.call import using_target
+from opwright.ir.plan import Choices
 
 
 def compare_variants(op, inputs, targets):
@@ -26,6 +27,7 @@ def compare_variants(op, inputs, targets):
     arrays = [laid_out(values(random, shape, dtype), layout) for shape, dtype, layout in inputs["arrays"]]
     with using_target(target):
         compare_batched(target, op, arrays, random)
+        compare_tuned(target, op, arrays, inputs["copies"], np.random.default_rng([1, inputs["seed"]]))
         return compare_repeatable(target, op, arrays, inputs["copies"], random)
 
 
@@ -74,6 +76,25 @@ def compare_batched(target, op, arrays, random):
     require_close(f"{target}, batched backward", direct.run(backward.batched(flags), found[1]), want)
     summed = [g if flag else g.sum(0) for g, flag in zip(want, np.compress(active, mapped), strict=True)]
     require_close(f"{target}, backward of batched", direct.run(*found), summed)
+
+
+def random_choices(random):
+    """The thresholds go far enough for small arrays to pass them."""
+    reach = {"split": 12, "grain": 16, "streams": 24, "passes": 16}
+    steps = {name: random.integers(-reach.get(name, 3), reach.get(name, 3) + 1) for name in Choices._fields}
+    steps["spread"] = random.integers(3)
+    return Choices(**{name: int(step) for name, step in steps.items() if random.random() < 0.6})
+
+
+def compare_tuned(target, op, arrays, copies, random):
+    want, extra = as_tuple(op.reference(*arrays, *SCALARS)), (min(copies, 300),) * bool(copies)
+    inputs = [np.broadcast_to(arrays[0], extra + arrays[0].shape).copy() if copies else arrays[0], *arrays[1:]]
+    direct, choices = Direct(op, *inputs, *SCALARS), random_choices(random)
+    _, (got,) = direct.runs(direct.program, inputs, repeatable=False, count=1, choices=choices)
+    compare_outputs(f"{target}, {choices}", got, want, extra, lambda: sensitivity(op, arrays, want, random))
+    if arrays[0].dtype == np.float64 and (found := backward_of(direct, direct.program, inputs, random)):
+        _, (got,) = direct.runs(*found, repeatable=False, count=1, choices=choices)
+        require_close(f"{target}, backward, {choices}", got, direct.run(*found))
 
 
 def compare_repeatable(target, op, arrays, copies, random):

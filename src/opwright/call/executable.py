@@ -8,6 +8,7 @@ import struct
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from opwright import codegen, dtypes
@@ -17,7 +18,7 @@ from opwright.call.specialise import caller_shape
 from opwright.call.supervised import Supervisor
 from opwright.errors import CompileError
 from opwright.ir.nodes import Check, Counted, Function
-from opwright.ir.plan import Plan, Specialisation, Target
+from opwright.ir.plan import Choices, Plan, Specialisation, Target
 from opwright.ir.printer import show
 from opwright.runtime import DeviceLost, jit, llvm, pool
 from opwright.runtime.device import Device
@@ -27,8 +28,10 @@ from opwright.runtime.image import Image
 from opwright.runtime.order import Mode
 
 _TINY_ELEMENTS = 1024
+_CHOICES = struct.Struct(f"<{len(Choices._fields)}q")
 
 _counts: Counter[str] = Counter()
+_tuned: dict[str, Sequence[bytes]] = {}  # in case the disk takes nothing
 _loaded: weakref.WeakValueDictionary[tuple[str, Device], Executable] = weakref.WeakValueDictionary()
 
 
@@ -57,10 +60,28 @@ def compiling(name: str) -> Iterator[None]:
             ) from None
 
 
-def executable_for(function: Function, specialisation: Specialisation, target: Target, device: Device) -> Executable:
+def class_key(function: Function, specialisation: Specialisation, target: Target) -> str:
     sites = [stmt.site for stmt in function.body.walk() if isinstance(stmt, Check)]
     batch = [size in function.batch for size in function.sizes], len(function.batch), function.mapped
-    key = cache.key(show(function), batch, sites, specialisation, target)
+    return cache.key(show(function), batch, sites, specialisation, target)
+
+
+def tuned_choices(key: str) -> Choices:
+    """The defaults, unless `op.tune` has stored others for the class."""
+    stored = _tuned.get(key) or cache.read(cache.key(key, "choices"))
+    return Choices(*_CHOICES.unpack(stored[0])) if stored else Choices()
+
+
+def store_choices(key: str, choices: Choices) -> None:
+    _tuned[key] = cache.write(cache.key(key, "choices"), [_CHOICES.pack(*choices)])
+
+
+def executable_for(
+    function: Function, specialisation: Specialisation, target: Target, device: Device, choices: Choices | None = None
+) -> Executable:
+    key = class_key(function, specialisation, target)
+    if any(choices := choices or tuned_choices(key)):
+        key, specialisation = cache.key(key, choices), replace(specialisation, choices=choices)
     found = _loaded.get((key, device))
     if found is None:
         if stored := cache.read(key):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from opwright import codegen
 from opwright.call import specialise, targets
 from opwright.call.arrays import View
 from opwright.call.entry import caller_dtype
-from opwright.call.executable import compiling
+from opwright.call.executable import class_key, compiling, tuned_choices
 from opwright.call.invocation import Invocation
 from opwright.errors import CompileError
 from opwright.ir.nodes import Function
@@ -26,6 +28,8 @@ def explain(call: Invocation) -> str:
         shapes = [(b, specialise.evaluate(specialise.caller_shape(b), values)) for b in described.inputs[len(views) :]]
         others = [View(0, call.device, caller_dtype(b), shape, contiguous_strides(shape)) for b, shape in shapes]
         chosen = specialise.specialise(described, views + others, call.scalars, target.is_gpu)
+        chosen = replace(chosen, choices=tuned_choices(class_key(described, chosen, target)))
+        title += ", tuned" * any(chosen.choices)
         return f"# {title}\n\n## IR\n\n{show(described)}\n\n{codegen.describe(described, chosen, target)}"
 
     active = tuple(buffer.dtype.is_float for buffer in function.inputs)

@@ -171,6 +171,15 @@ class Op(Defined):
         """The IR, the schedule and the assembly or PTX for these arguments, and the same for the derived backward."""
         return explain(Invocation(self, args, kwargs))
 
+    def tune(self, /, *args: Any, time_budget: float = 30.0, **kwargs: Any) -> dict[str, float]:
+        """Tries other schedules for about `time_budget` seconds, and stores the fastest for all calls like this one.
+
+        Returns the speed-up of the "forward", and of the "backward" if an argument requires a gradient.
+        """
+        from opwright import tuning  # it is written with ops
+
+        return tuning.tune(Invocation(self, args, kwargs), time_budget)
+
     def register_backward(self, backward: Written) -> Written:
         """Replaces the derived gradient with `backward(grads, outputs, *args)`.
 

@@ -1,0 +1,86 @@
+"""`op.tune`: measures other schedules for a call, and stores the fastest for the calls of its class."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+from opwright.call import executable
+from opwright.call.invocation import Invocation
+from opwright.call.program import Marks
+from opwright.ir.plan import Choices
+from opwright.tuning.search import Outcome, Search
+from opwright.tuning.trials import Trial, backward_trial, forward_trial
+
+FORWARD_SHARE = 0.4  # of the time, where there is a backward
+
+Report = Callable[[str, Choices, float | str], object]
+
+
+def tune(call: Invocation, budget: float) -> dict[str, float]:
+    if not (isinstance(budget, numbers.Real) and 0 < budget < math.inf):
+        raise ValueError(f"{call.definition.name}: time_budget is a positive number of seconds, not {budget!r}")
+    start, form = time.monotonic(), "{desc}: {bar} {n:.0f} of {total:.0f} s{postfix}"
+    with tqdm(desc=f"Tuning {call.definition.name}", total=budget, bar_format=form) as bar:
+        seen: list[float | str] = []
+
+        def show(direction: str, _: Choices, verdict: float | str) -> None:
+            seen.append(verdict)
+            bar.n = min(time.monotonic() - start, budget)
+            refused = sum(isinstance(each, str) for each in seen)
+            bar.set_postfix_str(f"{direction}, {len(seen)} schedules tried" + f", {refused} refused" * bool(refused))
+
+        found = outcomes(call, budget, show)
+        gains = {direction: each.default / each.tuned for direction, each in found.items()}
+        bar.n = bar.total = time.monotonic() - start
+        bar.set_postfix_str(", ".join([f"{len(seen)} schedules tried", *[f"{d} {g:.2f}x" for d, g in gains.items()]]))
+    return gains
+
+
+def outcomes(call: Invocation, budget: float, report: Report) -> dict[str, Outcome]:
+    start = time.monotonic()
+
+    def settle(direction: str, trial: Trial, share: float, sibling: Outcome | None = None) -> Outcome:
+        function, specialisation, target = trial.program.function, trial.specialisation, trial.target
+        key = executable.class_key(function, specialisation, target)
+        search = Search(trial, lambda choices, verdict: report(direction, choices, verdict))
+        search.consider(executable.tuned_choices(key))
+        if sibling:
+            search.consider(sibling.choices)
+        else:
+            search.run(start + share * budget)
+        found = search.outcome()
+        try:
+            executable.store_choices(key, found.choices)
+        finally:
+            trial.program.variants.clear()
+            call.op._routes.clear()
+        return found
+
+    plain = forward_trial(call)
+    try:
+        active = tuple(bool(getattr(each, "requires_grad", False)) for each in call.inputs)
+        if not has_backward(call, active):
+            return {"forward": settle("forward", plain, 1)}
+        saving = forward_trial(call, call.program.recording(active).forward)
+        forward = settle("forward", saving, FORWARD_SHARE)
+        # Without a gradient, and in compiled code, slightly different programs run.
+        if saving.program is not plain.program:
+            settle("forward", plain, 0, forward)
+        backward = settle("backward", backward_trial(saving, active, saving=True), 0.9)
+        if any(backward.choices):
+            settle("backward", backward_trial(plain, active, saving=False), 0, backward)
+        return {"forward": forward, "backward": backward}
+    finally:
+        plain.device.trim()  # a framework's allocator cannot use what ours keeps
+
+
+def has_backward(call: Invocation, active: Marks) -> bool:
+    """A derived one, for gradients of those inputs."""
+    program = call.program
+    floats = any(each.dtype.is_float for each in program.function.outputs)
+    return floats and not program.mutated and call.shaped().is_derived and program.recording(active).has_residuals
