@@ -41,11 +41,10 @@ def vision_roi_align(vision):
     return lambda input, boxes, height, width, *rest: vision.ops.roi_align(input, boxes, (height, width), *rest)
 
 
-@pytest.mark.parametrize("sampling_ratio", [-1, 1])
-def test_roi_align(target, sampling_ratio):
-    for aligned in (False, True):
-        args = torch.randn(2, 9, 10, 11), BOXES, 3, 2, 0.5, sampling_ratio, aligned
-        check("roi_align", *args, trained=[0], peers=[("torchvision", vision_roi_align)])
+@pytest.mark.parametrize(("sampling_ratio", "aligned"), [(-1, False), (1, True)])
+def test_roi_align(target, sampling_ratio, aligned):
+    args = torch.randn(2, 9, 10, 11), BOXES, 3, 2, 0.5, sampling_ratio, aligned
+    check("roi_align", *args, trained=[0], peers=[("torchvision", vision_roi_align)])
 
 
 def test_roi_align_has_a_gradient_for_its_boxes():

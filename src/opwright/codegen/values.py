@@ -158,6 +158,10 @@ class Values(Scopes):
 
     def saturated(self, value: Expr, dtype: DType, lanes: int) -> Expr:
         """LLVM's own saturating conversion is not vectorised on x86."""
+        if self.on_cuda and (value.dtype, dtype) == (float32, dtypes.int32):  # which saturates, with 0 for NaN
+            parts = self.unpack("float", lanes, self.get(value)) if lanes > 1 else [self.get(value)]
+            words = [self.op(f'call i32 asm "cvt.rzi.s32.f32 $0, $1;", "=r,f"(float {part})') for part in parts]
+            return self.named(self.pack("i32", words), dtype, lanes)
         lo, hi = dtypes.limits(dtype)
         through = dtypes.int32 if dtype.bits < 32 else dtype
         if dtype.bits < 32:

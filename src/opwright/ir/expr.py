@@ -18,7 +18,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opwright import dtypes
-from opwright.dtypes import DType, bool_, float32, float64, int64
+from opwright.dtypes import DType, bool_, float32, float64, int32, int64
 
 Number = bool | int | float
 Interval = tuple[int, int]
@@ -289,6 +289,13 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return const(np.array(value.value, source.name).astype(dtype.name).item(), dtype)
     if value.op == "cast" and _is_exact(value.args[0], source):
         return cast(value.args[0], dtype)
+    inner = value.args[0] if value.op == "cast" and (source, dtype) == (float64, float32) else value
+    if inner is not value and inner.dtype.is_integer and max(-inner.lo, inner.hi) <= 1 << 53:  # rounded once either way
+        return cast(inner, dtype)
+    if source is int32 and dtype is int64 and value.op in ("minimum", "maximum", "add", "sub"):
+        wraps = value.op in ("add", "sub") and (value.lo, value.hi) == dtypes.limits(int32)
+        if not wraps:  # only int64 arithmetic is open to proofs
+            return apply(value.op, *[cast(arg, int64) for arg in value.args])
     fits = not (source.is_float or dtype.is_float) and lo <= value.lo and value.hi <= hi
     return node("cast", (value,), dtype, None, (value.lo, value.hi) if fits else None)
 

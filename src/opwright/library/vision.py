@@ -41,13 +41,14 @@ def deformable_attention(value, spatial_shapes, level_start_index, sampling_loca
     return out.reshape(queries, heads * value.shape[2])
 
 
-def _bins(low, high, bins, spatial_scale, sampling_ratio, aligned):
-    """Along one axis of a box: where it starts, the size of a bin, and the number of samples in one."""
-    length = high * spatial_scale - low * spatial_scale
-    size = (length if aligned else max(length, 1)) / bins
-    samples = sampling_ratio if sampling_ratio > 0 else ow.ceil(size)
-    assert samples <= MOST_SAMPLES, "a bin needs more than 1024 samples along one side, or its box is not finite"
-    return low * spatial_scale - 0.5 * aligned, size, int(samples if samples <= MOST_SAMPLES else 0)
+def _samples(low, high, bins, spatial_scale, sampling_ratio, aligned):
+    """Along one axis of a box: the first sample's position, the step to the next, and how many a bin has."""
+    length = (high - low) * spatial_scale if aligned else max((high - low) * spatial_scale, 1)
+    wanted = sampling_ratio if sampling_ratio > 0 else ow.ceil(length / bins)
+    assert wanted <= MOST_SAMPLES, "a bin needs more than 1024 samples along one side, or its box is not finite"
+    count = ow.clip(ow.int32(wanted if wanted <= MOST_SAMPLES else 0), 0, MOST_SAMPLES)
+    step = length / (bins * max(wanted, 1))
+    return low * spatial_scale + (step - aligned) / 2, step, count
 
 
 def _interpolate(plane, y, x):
@@ -69,7 +70,7 @@ def roi_align(
     pooled_width: ow.Const[int],
     spatial_scale: float = 1.0,
     sampling_ratio: ow.Const[int] = -1,
-    aligned: bool = False,
+    aligned: ow.Const[bool] = False,
 ):
     """RoIAlign: cuts each box into bins, and averages bilinear samples of `input` in each.
 
@@ -80,13 +81,13 @@ def roi_align(
     out = ow.empty((len(boxes), input.shape[1], pooled_height, pooled_width))
     for k, channel, i, j in ow.foreach(*out.shape):
         image, x1, y1, x2, y2 = boxes[k]
-        top, height, rows = _bins(y1, y2, pooled_height, spatial_scale, sampling_ratio, aligned)
-        left, width, columns = _bins(x1, x2, pooled_width, spatial_scale, sampling_ratio, aligned)
+        top, down, rows = _samples(y1, y2, pooled_height, spatial_scale, sampling_ratio, aligned)
+        left, across, columns = _samples(x1, x2, pooled_width, spatial_scale, sampling_ratio, aligned)
         total = 0.0
         for row in range(rows):
             for column in range(columns):
-                y, x = top + height * (i + (row + 0.5) / rows), left + width * (j + (column + 0.5) / columns)
-                total += _interpolate(input[int(image), channel], y, x)
+                y, x = top + down * (i * rows + row), left + across * (j * columns + column)
+                total += _interpolate(input[ow.int32(image), channel], y, x)
         out[k, channel, i, j] = total / max(rows * columns, 1)
     return out
 
