@@ -9,6 +9,7 @@ import numpy as np
 import programs
 import pytest
 
+from opwright import library
 from opwright.call import using_target
 
 
@@ -55,6 +56,23 @@ def test_a_row_is_read_once():
 def test_a_backward_needs_no_atomics(name):
     _, backward = sections(getattr(programs, name), *ROWS[name]())
     assert not re.search(r"\b(atom|red)\.", backward["PTX"])
+
+
+def test_the_gradients_of_shared_weights_take_one_more_kernel():
+    _, backward = sections(programs.layer_norm, empty(8192, 768), empty(768), empty(768))
+    assert backward["PTX"].count(".entry") == 2
+
+
+def test_a_backward_reads_the_indices_that_its_forward_found():
+    forward, backward = sections(programs.top_k, empty(8192, 256), 8)
+    assert "argmax" in forward["IR"] and "argmax" not in backward["IR"]
+
+
+def test_a_few_queries_share_their_passes_over_the_keys():
+    halves = sections(library.single_query_attention, empty(64, 4, 128), empty(64, 2048, 128), empty(64, 2048, 128))
+    for half, passes in zip(halves, (1, 2), strict=True):
+        loops = half["Schedule"].split("spread over")
+        assert sum(" key[" in loop for loop in loops) == passes and sum(" value[" in loop for loop in loops) == 1
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's assembler")

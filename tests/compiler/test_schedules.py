@@ -105,6 +105,21 @@ def transposed(x):
     return x.T * 2
 
 
+@ow.op("... few d, ... t d, ... -> ... few d")
+def there_and_back(x, table, length):
+    return ow.tanh(x @ table[:length].T) @ table[:length]
+
+
+def there_and_back_in_torch(x, table, length):
+    table = table * (torch.arange(table.shape[1]) < length[:, None])[..., None]
+    return (x @ table.mT).tanh() @ table
+
+
+@ow.op("... n, n -> ... n")
+def wave_of_pairs(x, weight):
+    return x * weight * ow.sin(ow.exp(ow.float32(ow.arange(len(x)) // 2) / 1024))
+
+
 def neighbours_in_torch(x):
     at = torch.arange(x.shape[1])
     clamped = x[:, (at - 2).clamp(min=0)], x[:, (at + 1).clamp(max=len(at) - 1)]
@@ -164,6 +179,17 @@ CASES = {
         lambda x, weight, bias: torch.addmm(bias, x, weight).relu(),
         lambda: (normal(50, 20), normal(20, 37), normal(37)),
     ),
+    "split products": (
+        there_and_back,
+        there_and_back_in_torch,
+        lambda: (normal(2, 3, 32) / 4, normal(2, 2000, 32), torch.tensor([1777, 40])),
+    ),
+    "lanes that share a value": (
+        wave_of_pairs,
+        lambda x, weight: x * weight * (torch.arange(1001) // 2 / 1024).exp().sin(),
+        lambda: (normal(600, 1001), normal(1001)),
+    ),
+    "many copies to add": (programs.rms_norm, rms_norm, lambda: (normal(3000, 36), normal(36))),
     "too many bins to copy": (weighted_bins, bins, lambda: (normal(100000), integers(300000, 100000), 300000)),
 }
 

@@ -18,7 +18,9 @@ _KNOWN = 1 << 31
 def estimate(size: Expr) -> int:
     """A likely value of a size."""
     if any(isinstance(name, Buffer) for name in size.free):
-        return max(size.hi, 1) if size.hi <= PADDED_SIZE else DATA_SIZE
+        # One number from the data is such a length too, where two would be the ends of a segment among many.
+        is_length = size.hi <= _KNOWN and sum(isinstance(each, Load) for each in postorder([size])) == 1
+        return max(size.hi, 1) if size.hi <= PADDED_SIZE else size.hi // 2 if is_length else DATA_SIZE
     if size.hi <= _KNOWN:
         return max(size.hi, 1)
     if size.op == "poly":

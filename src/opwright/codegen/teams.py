@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from opwright.analysis.cost import work
 from opwright.analysis.uniformity import varying_in
 from opwright.codegen.control import Control
 from opwright.dtypes import int32, uint32, uint64
@@ -12,6 +13,7 @@ from opwright.ir.expr import (
     FALSE,
     TRUE,
     ZERO,
+    Buffer,
     Const,
     Expr,
     Load,
@@ -28,12 +30,13 @@ from opwright.ir.expr import (
     substitute,
 )
 from opwright.ir.nodes import Block, Stmt, Store
-from opwright.ir.rewriter import substituted
+from opwright.ir.rewriter import Replacer, substituted
 from opwright.schedule.geometry import WARP
 from opwright.schedule.nodes import Barrier, Flat, Kernel, Lanes, Relay, Spread, TeamScan, read
 from opwright.schedule.reducers import identities, merge, merge_many
 
 State = Sequence[Expr]
+SHARED_WORK = 20  # instructions, from which lanes with equal operands share them
 
 
 class Teams(Control):
@@ -101,12 +104,39 @@ class Teams(Control):
                 name for name in loop.binds if name is not loop.index and name not in getattr(loop, "earlier", ())
             ]
             self.varying |= varying_in(body, [v for v in (self.lane, self.tile, *carried) if isinstance(v, Var)])
+        if width > 1:
+            body = self.sharing_lanes(body, {*loop.binds, *body.defines})
         mask = TRUE if count is None else (run if polynomial.divisor(count) % width == 0 else run + self.lane) < count
         # Idle threads would take their own way through inner loops, on values that mean nothing.
         skips = self.on_gpu and any(stmt.blocks for stmt in body.stmts)
         with self.when(mask if skips else TRUE), self.under(TRUE if skips and self.lanes_of(mask) == 1 else mask):
             yield start, body
         self.lanes, self.lane, self.tile, self.leader, self.in_team, self.varying = outer
+
+    def sharing_lanes(self, body: Block, unknown: set[Var | Buffer]) -> Block:
+        """What is costly, and depends only on `lane // 2` or the like, is computed once for those neighbours."""
+        exprs = [*body.yields, *[expr for stmt in body.stmts if not stmt.blocks for expr in stmt.exprs]]
+        parts = list(postorder(exprs, enter=lambda expr: self.lane in expr.free))
+        step = next((step for step in (8, 4, 2) if step <= self.lane.hi and self.lane // step in parts), 0)
+        if not step:
+            return body
+        lanes, width, group, shared = self.lanes, self.lane.hi + 1, self.lane // step, {}
+        grouped = {group: self.numbered([at % width // step for at in range(0, lanes, step)])}
+        if isinstance(self.tile, Var):
+            grouped[self.tile] = self.numbered([at // width for at in range(0, lanes, step)])
+
+        def goes_on(expr: Expr) -> bool:
+            if self.lane not in expr.free or work([expr], {*group.free}) < SHARED_WORK:
+                return False
+            narrower = rewrite(expr, lambda each: each, grouped)
+            if any(name is self.lane or name in unknown or isinstance(name, Buffer) for name in narrower.free):
+                return True
+            with self.with_lanes(lanes // step):
+                shared[expr] = self.picked(self.pinned(narrower), [at // step for at in range(lanes)], lanes // step)
+            return False
+
+        list(postorder(exprs, enter=goes_on))
+        return Replacer(shared).inside(body)
 
     @property
     def thread(self) -> Expr:
@@ -123,6 +153,11 @@ class Teams(Control):
         for _, body in self.rounds(loop, loop.body):
             values = self.run(body)
             state: State = [self.current(total) for total in totals]
+            if self.on_gpu and loop.width == 1 and set(names) == {"peak", "weight"}:  # the tiles share a maximum
+                values = tuple(select(self.mask, *pair) for pair in zip(values, neutral, strict=True))
+                tiles = [[self.picked(v, [at], self.lanes) for v in values] for at in range(self.lanes)]
+                self.assign(totals, merge_many(names, state, tiles))
+                continue
             for first in range(0, self.lanes if names else 0, loop.width):
                 run = range(first, first + loop.width)
                 parts = [[self.picked(v, [at], self.lanes) for v in values] for at in run] if self.on_gpu else [values]

@@ -8,7 +8,7 @@ from typing import Any
 from opwright import dtypes
 from opwright.codegen.scopes import Scopes, fits_32_bits
 from opwright.codegen.writer import WIDE_VECTORS, literal, mangled, scalar_type, vector
-from opwright.dtypes import DType, bfloat16, bool_, float16, float32, int64
+from opwright.dtypes import DType, bfloat16, bool_, float16, float32, int64, uint32, uint64
 from opwright.ir import polynomial
 from opwright.ir.expr import (
     PRIMITIVES,
@@ -30,6 +30,8 @@ from opwright.ir.functions import narrow as narrow_floats
 _FAST = {"fast_exp2": ("ex2.approx.ftz", "exp2"), "fast_log2": ("lg2.approx.ftz", "log2"),
          "fast_reciprocal": ("rcp.approx.ftz", "reciprocal"), "fast_rsqrt": ("rsqrt.approx.ftz", "rsqrt")}  # fmt: skip
 _JUMPS = ("floor", "ceil", "trunc", "rint", "round_to")  # a last bit changes these by a whole step
+_REGISTERS = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
+_FLOAT8 = {dtypes.float8_e4m3fn: "e4m3", dtypes.float8_e5m2: "e5m2"}
 OUTLINED_COST = 10
 PURE = "nounwind willreturn memory(none)"
 
@@ -180,6 +182,9 @@ class Values(Scopes):
 
     def narrow_float(self, expr: Expr, lanes: int) -> str:
         (value,), dtype = expr.args, expr.attr
+        if expr.op == "to_bits" and dtype in _FLOAT8 and self.capability >= 90:  # it makes a pair, of which we need one
+            pairs = self.assembled(f"cvt.rn.satfinite.{_FLOAT8[dtype]}x2.f32 $0, $1, $1;", "i16", lanes, value)
+            return self.op(f"trunc {vector('i16', lanes)} {pairs} to {vector('i8', lanes)}")
         native = (
             "half"
             if dtype is float16 and self.has_half
@@ -193,6 +198,16 @@ class Values(Scopes):
         if expr.op == "to_bits":
             return self.op(f"bitcast {short} {self.op(f'fptrunc {wide} {self.get(value)} to {short}')} to {bits}")
         return self.op(f"fpext {short} {self.op(f'bitcast {bits} {self.get(value)} to {short}')} to {wide}")
+
+    def assembled(self, code: str, result: str, lanes: int, *args: Expr) -> str:
+        """One PTX instruction for each lane."""
+        types = [self.element(arg) for arg in args]
+        head = f'call {result} asm "{code}", "={",".join(_REGISTERS[each] for each in (result, *types))}"'
+        columns = [
+            [f"{t} {x}" for x in self.unpack(t, lanes, self.operand(a, lanes))]
+            for t, a in zip(types, args, strict=True)
+        ]
+        return self.pack(result, [self.op(f"{head}({', '.join(row)}) {PURE}") for row in zip(*columns, strict=True)])
 
     def harmless_divisor(self, divisor: Expr, narrow: bool) -> Expr:
         """In an idle lane a value may be outside the range that was proved for it, and so trap."""
@@ -227,10 +242,10 @@ class Values(Scopes):
         name, args, primitive = expr.op, expr.args, PRIMITIVES[expr.op]
         kind = args[0].dtype.kind[0]
         if name in _FAST and self.on_cuda:
-            code = f'call float asm "{_FAST[name][0]}.f32 $0, $1;", "=f,f"'
-            return self.pack(
-                "float", [self.op(f"{code}(float {x}) {PURE}") for x in self.unpack("float", lanes, self.get(args[0]))]
-            )
+            return self.assembled(f"{_FAST[name][0]}.f32 $0, $1;", "float", lanes, *args)
+        if name == "mul" and self.on_cuda and expr.dtype is uint64 and max(arg.hi for arg in args) < 1 << 32 <= expr.hi:
+            # LLVM would multiply once for each half of the product.
+            return self.assembled("mul.wide.u32 $0, $1, $2;", "i64", lanes, *[cast(arg, uint32) for arg in args])
         if name in _FAST:
             return self.exactly(apply(_FAST[name][1], self.pinned(args[0])))
         if self.approximate and primitive.approximate and args[0].dtype is float32:

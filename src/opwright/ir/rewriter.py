@@ -119,6 +119,17 @@ class Reindexer(Rewriter):
         self.emit(new)
 
 
+class Replacer(Rewriter):
+    """Replaces whole expressions."""
+
+    def __init__(self, replacements: dict[Expr, Expr]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def expr(self, expr: Expr) -> Expr:
+        return super().expr(rewrite(expr, lambda each: each, self.replacements))
+
+
 def changed(stmt: Node, **changes: Any) -> Node:
     """`replace`, but the same object if nothing differs, so that a pass can tell whether it did anything."""
 

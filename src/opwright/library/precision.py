@@ -48,7 +48,7 @@ def _rounded_for(array, value, noise):
     """To one of the two nearest bfloat16s, so that the mean is `value`, if `array` has that dtype."""
     if array.dtype != ow.bfloat16:
         return value
-    bits = ow.bitcast(ow.float32(value), ow.uint32) + (ow.uint32(noise & 0xFFFF))
+    bits = ow.bitcast(ow.float32(value), ow.uint32) + ow.uint16(noise)
     return ow.where(ow.isnan(value), value, ow.bitcast(bits & 0xFFFF0000, ow.float32))
 
 
@@ -89,5 +89,5 @@ def dropout(x, p: float, seed):
     """
     assert 0 <= p <= 1, "p must be from 0 to 1"
     draw, part = divmod(ow.batch_index(), 4)
-    noise = ow.random(seed, draw, ow.uint64) >> ow.uint64(16 * part) & 0xFFFF
+    noise = ow.uint16(ow.random(seed, draw, ow.uint64) >> ow.uint64(16 * part))
     return ow.where(noise >= round(p * 65536), x * (1 / (1 - p)), 0)

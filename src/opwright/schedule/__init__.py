@@ -13,6 +13,7 @@ from opwright.schedule.hoisting import Hoister
 from opwright.schedule.kernels import Scheduler
 from opwright.schedule.lanes import Nest
 from opwright.schedule.nodes import Flat, Kernel
+from opwright.schedule.order import in_memory_order
 from opwright.schedule.reducers import fuse_max_and_sum, with_states
 from opwright.schedule.repeatable import without_races
 from opwright.schedule.specialise import Flattened, flatten, with_size_classes
@@ -40,6 +41,7 @@ def schedule(function: Function, specialisation: Specialisation, target: Target)
     specialised, sizes = with_size_classes(function, specialisation)
     if not specialisation.repeatable:
         specialised = replace(specialised, body=store_adjacent_ranges(specialised.body, one_loop=target.is_gpu))
+    specialised = replace(specialised, body=in_memory_order(specialised.body))
     optimised = optimise(specialised, final=True, widest=target.is_gpu)
     choices = specialisation.choices
     while True:
@@ -48,6 +50,7 @@ def schedule(function: Function, specialisation: Specialisation, target: Target)
         hoister = Hoister(optimised.parameters)
         scheduler = Scheduler(target, optimised.parameters, specialisation.repeatable, choices)
         scheduler.add(Nest((), hoister.inside(body) if target.is_gpu else with_interiors(body)))
+        scheduler.add_totals()
         racing = {store for kernel in scheduler.kernels for store in kernel.racing}
         if not (racing and specialisation.repeatable):
             break

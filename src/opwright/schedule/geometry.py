@@ -132,8 +132,10 @@ def _weighted(block: Block, times: int) -> Iterator[tuple[Spread, float]]:
             yield from (pair for inner in stmt.blocks for pair in _weighted(inner, count))
 
 
-def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var], choices: Choices) -> tuple[Nest, int]:
-    """The nest with its spread loops shaped, and the size of a team."""
+def shaped_for_gpu(
+    nest: Nest, target: Target, known: frozenset[Var], choices: Choices, narrows: bool
+) -> tuple[Nest, int]:
+    """The nest with its spread loops shaped, and the size of a team. With `narrows`, it trades width for threads."""
     loops = list(spread_loops(nest.body))
     if not loops:
         return nest, 1
@@ -161,7 +163,7 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var], choices: C
     threads = target.units * THREADS_PER_UNIT
     # So does one that waits for its team at each step of a sequential loop.
     stepped = {each for stmt in nest.body.walk() if isinstance(stmt, Loop) for each in spread_loops(stmt.body)}
-    for loop in loops:
+    for loop in loops if narrows else ():
         is_slow = _loops_inside(loop) or (loop in stepped and all(isinstance(each, Lanes) for each in loops))
         while widths[loop.count] > 1 and nest.items * vectors(loop) < threads // 2 and is_slow:
             widths[loop.count] //= 2
@@ -196,7 +198,9 @@ def shaped_for_gpu(nest: Nest, target: Target, known: frozenset[Var], choices: C
         if not isinstance(stmt, Spread):
             return [stmt]
         needed, most = -(-vectors(stmt) // team), most_tiles(stmt)
-        return [replace(stmt, width=width_of(stmt), tiles=needed if needed <= most else max(most // 2, 1))]
+        # Columns are summed in registers only if one round covers them, which is worth twice the single elements.
+        at_once = needed <= most * (2 if keeps_columns and width_of(stmt) == 1 and most > 1 else 1)
+        return [replace(stmt, width=width_of(stmt), tiles=needed if at_once else max(most // 2, 1))]
 
     return Nest(nest.grid, map_stmts(nest.body, shape)), team
 

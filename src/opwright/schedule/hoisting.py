@@ -11,6 +11,11 @@ COSTLY = 12  # instructions
 MOST_WORDS = 64
 
 
+def _is_costly(expr: Expr) -> bool:
+    """A GPU divides float64 in software."""
+    return work([expr]) >= COSTLY or any(each.op == "div" and each.dtype is float64 for each in postorder([expr]))
+
+
 class Hoister(Rewriter):
     """`words` gathers the kernel parameters that stand for such values, by the expressions that give them."""
 
@@ -24,12 +29,7 @@ class Hoister(Rewriter):
         def goes_on(each: Expr) -> bool:
             if each.dtype is int64:  # index arithmetic stays whole, since its form tells what is aligned
                 self.done[each] = each
-            elif (
-                each.dtype.is_float
-                and each.free <= self.known
-                and len(self.words) < MOST_WORDS
-                and work([each]) >= COSTLY
-            ):
+            elif each.dtype.is_float and each.free <= self.known and len(self.words) < MOST_WORDS and _is_costly(each):
                 word = self.words.setdefault(bitcast(cast(each, float64), int64), Var("from_host", int64))
                 self.done[each] = cast(bitcast(word, float64), each.dtype)
             return each not in self.done

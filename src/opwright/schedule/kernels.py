@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opwright.analysis.cost import elements
@@ -10,6 +10,7 @@ from opwright.dtypes import float32, int64
 from opwright.ir.expr import (
     ONE,
     TRUE,
+    Buffer,
     Expr,
     Var,
     all_of,
@@ -25,17 +26,18 @@ from opwright.ir.expr import (
 from opwright.ir.nodes import Alloc, Block, Let, Parallel, Stmt, Store
 from opwright.ir.plan import Choices, Target, scaled
 from opwright.ir.rewriter import map_stmts, substituted
-from opwright.schedule import geometry
+from opwright.schedule import geometry, rows
 from opwright.schedule.alignment import with_grouped_stores, with_whole_vectors
 from opwright.schedule.barriers import Barriers
 from opwright.schedule.geometry import BLOCK, CPU_GRAIN, LARGEST_BLOCK, THREADS_PER_UNIT, WARP, spread_loops
 from opwright.schedule.lanes import Nest, cost, with_lanes
 from opwright.schedule.nests import Distributor, deepened
 from opwright.schedule.nodes import Flat, Items, Kernel
-from opwright.schedule.private import contended, is_by_column, is_shared, pays_to_copy, privatised
+from opwright.schedule.private import Total, contended, is_by_column, is_shared, pays_to_copy, privatised
 from opwright.schedule.reducers import as_plain_loops, with_short_sums
 from opwright.schedule.rows import with_cached_rows
 from opwright.schedule.storage import Storage
+from opwright.schedule.totals import can_follow, fills, summing
 
 GPU_GRAIN = 1024  # instructions per thread, from which more launches are cheaper than fewer threads
 GPU_TRIPS = 16  # per thread, below which a loop has too little left to share out
@@ -54,6 +56,8 @@ class Scheduler:
         self.known = known | {self.units}
         self.kernels: list[Kernel] = []
         self.scratch: list[Flat] = []
+        self.filled: Mapping[Buffer, Expr] = {}  # by the last kernel, if it does nothing else
+        self.totals: list[Total] = []  # that the last kernel has left to be made
 
     def add(self, nest: Nest, may_split: bool = True) -> None:
         if not nest.body.stmts:
@@ -62,25 +66,47 @@ class Scheduler:
             self.kernel(nest, 1, [])
             return
         nest = deepened(nest, self.known)
+        if self.totals and can_follow(nest, self.totals):
+            self.add_totals(nest)
+            return
+        self.add_totals()
         shaped, team_size = self.shaped(nest)
         threads, work = shaped.items * team_size, nest.items * cost(nest.body)
         wanted = scaled(self.target.units * (THREADS_PER_UNIT // 2 if self.on_gpu else 2), self.choices.split)
         grain = scaled(GPU_GRAIN if self.on_gpu else CPU_GRAIN, -max(self.choices.split, 0))
-        if may_split and threads < wanted and work / threads > grain and self.target.units > 1:
+        may_split &= work / threads > grain and self.target.units > 1
+        if may_split and self.on_gpu:  # splitting finds threads without giving up wide accesses
+            wide, wide_team = self.shaped(nest, narrows=False)
+            threads = wide.items * wide_team
+        if may_split and threads < wanted:
             per_item = max(threads / nest.items, 1)
-            least = (grain * per_item / 2, GPU_TRIPS * per_item) if self.on_gpu else (grain * per_item, 0)
-            distributor = Distributor(nest, self.known, 16 * wanted // threads, *least)
+            least, trips = (grain * per_item / 2, GPU_TRIPS * per_item) if self.on_gpu else (grain * per_item, 0)
+            lanes = next((index for index in nest.grid if self.on_gpu and index not in shaped.grid), None)
+            distributor = Distributor(nest, self.known, 16 * wanted // threads, least, trips, lanes)
             if any(map(distributor.is_large, nest.body.stmts)):
                 for part, splits in distributor.nests():
                     self.add(part, splits)
                 self.scratch += distributor.scratch
                 return
         self.with_accumulators(shaped, team_size)
+        self.filled = fills(nest)
 
-    def shaped(self, nest: Nest) -> tuple[Nest, int]:
+    def add_totals(self, after: Nest | None = None) -> None:
+        while self.totals:
+            waiting, self.totals, self.filled = self.totals, [], {}
+            first = waiting[0]
+            alike = [total for total in waiting if (total.size, total.copies) == (first.size, first.copies)]
+            nest, team_size = summing(alike, after, self.on_gpu)
+            if team_size:
+                self.kernel(nest, team_size, [])
+            else:
+                self.add(nest)
+            self.totals = [total for total in waiting if total not in alike]
+
+    def shaped(self, nest: Nest, narrows: bool = True) -> tuple[Nest, int]:
         nest = with_lanes(nest, self.on_gpu, self.choices.spread)
         if self.on_gpu:
-            return geometry.shaped_for_gpu(nest, self.target, self.known, self.choices)
+            return geometry.shaped_for_gpu(nest, self.target, self.known, self.choices, narrows)
         return geometry.shaped_for_cpu(nest, self.target, self.known, self.choices), 1
 
     def private_limit(self, buffer: Flat, in_registers: bool) -> int:
@@ -96,7 +122,11 @@ class Scheduler:
             if buffer.size.lo <= limit and elements(buffer) <= 4 * limit and pays_to_copy(nest, buffer, uses, teams):
                 copied.append((buffer, limit))
         fits = all_of(buffer.size <= limit for buffer, limit in copied)
+        starts = self.filled if fits is TRUE and self.filled.keys() <= dict(copied).keys() else {}
+        if starts:
+            self.kernels.pop()
         self.kernel(nest, team_size, copied, fits)
+        self.totals = [replace(total, start=starts.get(total.buffer)) for total in self.totals]
         if fits is not TRUE:  # a size that the host alone knows picks between two kernels
             self.kernel(nest, team_size, [], ~fits)
 
@@ -116,10 +146,14 @@ class Scheduler:
         for buffer, limit in copied:
             own = privatised(nest, buffer, uses[buffer], limit, team, teams)
             nest, before, after = Nest(nest.grid, own.body), before + own.before, after + own.after
-            extra[own.partials] = own.size
+            extra[own.total.partials] = own.total.size
             totals.append(own.total)
         if not self.on_gpu:
             nest = self.without_contention(with_cached_rows(nest))
+        elif copied and len(nest.grid) == 1 and rows.ITEMS_AHEAD:
+            nest = Nest(nest.grid, rows.fetching(nest.body, nest.grid[0], teams))
+        elif rows.ROWS_AHEAD:
+            nest = Nest(nest.grid, map_stmts(nest.body, rows.with_rows_ahead))
         body = Block((*before, _items(nest), *after))
         if self.on_gpu:
             body = with_whole_vectors(body)
@@ -139,14 +173,13 @@ class Scheduler:
         kernel = Kernel(body, groups, team_size, per_group, resident * persistent, team, thread, tuple(storage.memory))
         self.finish(kernel, teams, [*extra, *storage.scratch], totals)
 
-    def finish(self, kernel: Kernel, teams: Var, scratch: list[Flat], totals: list[Nest]) -> None:
+    def finish(self, kernel: Kernel, teams: Var, scratch: list[Flat], totals: list[Total]) -> None:
         """Sizes what depends on the number of teams, now that it is known."""
         count = {teams: kernel.groups * kernel.teams_per_group}
         sized = {buffer: replace(buffer, shape=(substitute(buffer.size, count),)) for buffer in scratch}
         self.scratch += sized.values()
-        self.kernels.append(replace(kernel, body=substituted(kernel.body, sized)))
-        for total in totals:
-            self.add(Nest(total.grid, substituted(total.body, count | sized)))
+        self.kernels.append(replace(kernel, body=substituted(kernel.body, count | sized)))
+        self.totals += [replace(total, partials=sized[total.partials], copies=count[teams]) for total in totals]
 
     def groups(self, nest: Nest, per_group: int, resident: int, per_team: dict[Flat, Expr]) -> Expr:
         items = product(nest.counts)

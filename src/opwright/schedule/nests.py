@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from opwright.analysis.access import changing_in
 from opwright.analysis.bounds import upper_bound
 from opwright.analysis.cost import estimate
+from opwright.dtypes import computed_as
 from opwright.ir.expr import (
     TRUE,
     ZERO,
@@ -29,6 +31,11 @@ from opwright.schedule.lanes import Nest, cost
 from opwright.schedule.nodes import Flat, read
 from opwright.schedule.reducers import in_chunks
 from opwright.schedule.specialise import capacity, local
+
+SLIGHT = 1 / 8  # of the work of the largest statement
+ROW = 1024  # elements, up to which a chunk of a loop keeps its own sums of a row
+FEWER_FOR_ROWS = 8  # times fewer chunks, where each leaves a row of partial results and not just one
+FEW_CHUNKS = 64
 
 
 def next_power_of_two(value: float) -> int:
@@ -75,11 +82,13 @@ class Distributor:
     """Gives each large parallel statement of a nest's body a nest of its own, with `scratch` for what passes between.
 
     It aims at `factor` times as many items, and leaves statements cheaper than `least_work` together. So it does with
-    innermost loops of fewer than `least_trips`.
+    innermost loops of fewer than `least_trips`. `lanes` is the axis of the grid that is spread, if one is.
     """
 
-    def __init__(self, nest: Nest, known: frozenset[Var], factor: int, least_work: float, least_trips: float) -> None:
-        self.nest, self.known, self.factor = nest, known, factor
+    def __init__(
+        self, nest: Nest, known: frozenset[Var], factor: int, least_work: float, least_trips: float, lanes: Var | None
+    ) -> None:
+        self.nest, self.known, self.factor, self.lanes = nest, known, factor, lanes
         self.least_work, self.least_trips = least_work, least_trips
         self.scratch: list[Flat] = []
         self.item: Expr = ZERO
@@ -87,19 +96,25 @@ class Distributor:
             self.item = self.item * count + index
         self.spilled: dict[Var, Expr] = {}
         self.merges: set[Var] = set()  # the indices of loops that merge partial results, which are not split again
+        self.most_work = max(map(self.work, nest.body.stmts))
 
     def bound(self, loop: Counted) -> Expr | None:
         bound = upper_bound(loop.count, self.known)
         return None if bound is None else maximum(bound, 0)
 
-    def is_large(self, stmt: Stmt) -> bool:
+    def work(self, stmt: Stmt) -> float:
+        """That splitting it could share out."""
         if isinstance(stmt, If):
-            return any(self.is_large(inner) for block in stmt.blocks for inner in block.stmts)
+            return max([self.work(inner) for block in stmt.blocks for inner in block.stmts], default=0)
         if not isinstance(stmt, Parallel | Scan) or stmt.index in self.merges or (bound := self.bound(stmt)) is None:
-            return False
-        if estimate(bound) < self.least_trips and not any(isinstance(each, Counted) for each in stmt.body.walk()):
-            return False
-        return estimate(bound) * cost(Block(stmt.body.stmts, (*stmt.body.yields, *stmt.exprs))) >= self.least_work
+            return 0
+        if estimate(bound) < self.least_trips and not _has_loops(stmt):
+            return 0
+        return estimate(bound) * cost(Block(stmt.body.stmts, (*stmt.body.yields, *stmt.exprs)), self.lanes)
+
+    def is_large(self, stmt: Stmt) -> bool:
+        """What is slight beside the largest statement is judged again once it has a team that suits it."""
+        return self.work(stmt) >= max(self.least_work, self.most_work * SLIGHT)
 
     def per_item(self, name: str, like: Buffer | Var, size: Expr) -> Flat:
         self.scratch.append(local(name, Buffer(name, like.dtype, ()), capacity([*self.nest.counts, size])))
@@ -131,7 +146,8 @@ class Distributor:
                 elif together:
                     body = substituted(Block(tuple(together)), self.spilled).stmts
                     needed = [v for s in body for v in s.defines if isinstance(v, Var) and v in later.uses]
-                    yield Nest(self.nest.grid, Block((*body, *self.spill(needed)))), False
+                    is_put_off = any(self.work(stmt) >= self.least_work for stmt in together)
+                    yield Nest(self.nest.grid, Block((*body, *self.spill(needed)))), is_put_off
                 together = []
             elif large:
                 yield from self.split(rest.pop(0), [], rest)
@@ -173,15 +189,17 @@ class Distributor:
         (loop,) = substituted(Block((original,)), self.spilled).stmts
         assert bound is not None and isinstance(loop, Parallel | Scan)
         is_map = isinstance(loop, Parallel) and not loop.reducers
-        if checks and not (is_map and loop.count.lo > 0 and loop.count is bound):
+        sums = _row_sums(loop, grid, self.known) if isinstance(loop, Parallel) else []
+        if checks and not (is_map and not sums and loop.count.lo > 0 and loop.count is bound):
             yield Nest(grid, Block(tuple(checks))), False
             checks = []
-        if is_map and loop.count.free <= self.known:
+        if is_map and loop.count.free <= self.known and not sums:
             whole = Nest(grid, Block((*checks, loop)))
             yield whole, deepened(whole, self.known) is not whole
             return
         each = cost(Block(loop.body.stmts, (*loop.body.yields, *loop.exprs)))
-        chunk = next_power_of_two(max(estimate(bound) / self.factor, self.least_work / each / 2))
+        factor = max(self.factor / FEWER_FOR_ROWS, 2) if sums or self.lanes is not None else self.factor
+        chunk = next_power_of_two(max(estimate(bound) / factor, self.least_work / each / 2))
         chunks = ceil_div(bound, chunk)
         if isinstance(loop, Scan):
             yield from self.split_scan(loop, chunk, chunks)
@@ -189,13 +207,15 @@ class Distributor:
         outer = in_chunks(loop, chunk, chunks)
         partials = [self.per_item("partial", result, chunks) for result in loop.results]
         at = self.item * chunks + outer.index
+        if self.lanes is not None and estimate(chunks) <= FEW_CHUNKS:  # then the merge can go by columns too
+            at = outer.index * product(self.nest.counts) + self.item
         stores = [Store(buffer, (at,), value) for buffer, value in zip(partials, outer.body.yields, strict=True)]
         if chunk == 1 and loop.count is bound:
             body = substituted(loop.body, {loop.index: outer.index})
             stores = [replace(store, value=value) for store, value in zip(stores, body.yields, strict=True)]
             yield Nest((*grid, outer.index), Block((*body.stmts, *stores))), True
         else:
-            yield Nest((*grid, outer.index), Block((*outer.body.stmts, *stores))), False
+            yield Nest((*grid, outer.index), Block((*_with_own_sums(outer.body, grid, self.known), *stores))), False
         if loop.reducers:
             values = tuple(read(buffer, at) for buffer in partials)
             self.merges.add(outer.index)
@@ -223,6 +243,45 @@ class Distributor:
             p: select(outer > 0, substitute(c, sides), p) for p, c in zip(scan.prefixes, scan.combined, strict=True)
         }
         yield Nest(grid, Block((replace(part, body=substituted(scan.body, position | whole)),))), False
+
+
+def _has_loops(loop: Counted) -> bool:
+    return any(isinstance(stmt, Counted) for stmt in loop.body.walk())
+
+
+def _row_sums(loop: Parallel, grid: Sequence[Var], known: frozenset[Var]) -> list[tuple[Parallel, Store]]:
+    """The stores by which every iteration adds to one short row that is its item's own, each with its loop."""
+    changing, found = changing_in(loop), []
+    for inner in loop.body.stmts:
+        if isinstance(inner, Parallel) and inner.count.free <= known and 0 <= inner.count.lo <= inner.count.hi <= ROW:
+            for store in inner.body.stmts:
+                if isinstance(store, Store) and store.combine == "add" and store.buffer in loop.writes - loop.uses:
+                    start = store.indices[0] - inner.index
+                    only_adds = all(
+                        s.combine == "add"
+                        for s in loop.body.walk()
+                        if isinstance(s, Store) and s.buffer is store.buffer
+                    )
+                    if only_adds and store.guard is TRUE and start.free.isdisjoint(changing) and start.free & {*grid}:
+                        found.append((inner, store))
+    return found
+
+
+def _with_own_sums(chunk: Block, grid: Sequence[Var], known: frozenset[Var]) -> Sequence[Stmt]:
+    """A chunk's loop, which now adds up such rows by itself, and passes on only the totals."""
+    (loop,) = chunk.stmts
+    assert isinstance(loop, Parallel)
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    redirected: dict[Stmt, Stmt] = {}
+    for inner, store in _row_sums(loop, grid, known):
+        own = local(f"own_{store.buffer.name}", Buffer("", computed_as(store.buffer.dtype), ()), inner.count)
+        first, last = index_var(inner.count), index_var(inner.count)
+        redirected[store] = replace(store, buffer=own, indices=(inner.index,))
+        before += [Alloc(own), Parallel(first, Block((Store(own, (first,), const(0, own.dtype)),)))]
+        at = tuple(substitute(index, {inner.index: last, loop.index: ZERO}) for index in store.indices)
+        after.append(Parallel(last, Block((replace(store, indices=at, value=read(own, last)),))))
+    return [*before, *map_stmts(chunk, lambda stmt: [redirected.get(stmt, stmt)]).stmts, *after]
 
 
 def _only_if(condition: Expr, stmts: Sequence[Stmt], values: Sequence[Expr], results: Sequence[Var]) -> If:

@@ -14,6 +14,7 @@ from opwright.ir.nodes import Alloc, Block, Counted, Parallel, Reducer, Stmt, St
 from opwright.ir.rewriter import map_stmts
 from opwright.schedule.lanes import Nest, trips
 from opwright.schedule.nodes import Flat, Lanes, Spread, flat, read
+from opwright.schedule.reducers import combined
 from opwright.schedule.specialise import local
 
 
@@ -40,14 +41,32 @@ def pays_to_copy(nest: Nest, buffer: Flat, uses: Sequence[Access], teams: int) -
     return buffer.dense and (is_by_column(uses) or updates >= 4 * teams * elements(buffer))
 
 
+@dataclass(frozen=True)
+class Total:
+    """`partials` holds `copies` rows of `size` elements, to go into `buffer`, or with `start` to replace it."""
+
+    buffer: Flat
+    partials: Flat
+    size: Expr
+    copies: Expr
+    combine: Reducer
+    start: Expr | None = None
+
+    def part(self, row: Expr, column: Expr) -> Expr:
+        return cast(read(self.partials, row * self.size + column), dtypes.computed_as(self.buffer.dtype))
+
+    def store(self, column: Expr, total: Expr) -> Store:
+        if self.start is None:
+            return Store(self.buffer, (column,), total, self.combine)
+        return Store(self.buffer, (column,), combined(self.combine, self.start, total))
+
+
 @dataclass
 class Privatised:
     before: list[Stmt]  # run by each team before its items
     body: Block
     after: list[Stmt]
-    partials: Flat
-    size: Expr  # of one team's part of them
-    total: Nest  # run after the kernel
+    total: Total  # made after the kernel
 
 
 def privatised(nest: Nest, buffer: Flat, uses: Sequence[Access], limit: int, team: Var, teams: Expr) -> Privatised:
@@ -73,13 +92,11 @@ def privatised(nest: Nest, buffer: Flat, uses: Sequence[Access], limit: int, tea
             return Parallel(index, Block((store,)))
         return Lanes(index, Block((store,)), width=model.width, tiles=model.tiles if is_by_column(uses) else 1)
 
-    first, last, column, row = index_var(size), index_var(size), index_var(size), index_var(teams)
+    first, last = index_var(size), index_var(size)
     start = over_elements(Store(own, (first,), identity(combine, dtype)), first)
     finish = over_elements(Store(partials, (team * size + last,), read(own, last)), last)
-    result = Var("total", wide)
-    summing = Parallel(row, Block((), (cast(read(partials, row * size + column), wide),)), (combine,), (result,))
-    total = Nest((column,), Block((summing, Store(buffer, (column,), result, combine))))
-    return Privatised([Alloc(own), start], map_stmts(nest.body, redirect), [finish], partials, size, total)
+    total = Total(buffer, partials, size, teams, combine)
+    return Privatised([Alloc(own), start], map_stmts(nest.body, redirect), [finish], total)
 
 
 def _largest_total(nest: Nest, uses: Sequence[Access]) -> int:
