@@ -116,8 +116,8 @@ def _natural_width(loop: Spread, peels: bool) -> int:
     if _is_scalar(loop) or not runs or code_size(loop.body) > 4 * HEAVY_CODE:
         return 1
     varying = varying_in(loop.body, [loop.index])
-    addresses = {each.indices[0] for each in accesses(evaluated(loop))}
-    if sum(stride(address, loop.index, varying) is None for address in addresses) >= 4 * len(set(runs)):
+    places = {(each.buffer, each.indices[0]) for each in accesses(evaluated(loop))}
+    if sum(stride(address, loop.index, varying) is None for _, address in places) >= 4 * len(set(runs)):
         return 1  # gathers by neighbouring iterations tend to share cache lines, if neighbouring threads make them
     widest = min(run.widest for run in runs)
     return widest if peels and can_peel(loop, runs[0]) else min(widest, runs[0].aligned)

@@ -200,9 +200,16 @@ def _table(function: Function, buffer: Buffer, around: tuple[Stmt, ...]) -> list
 
 
 def taped_outputs(function: Function) -> Iterator[Candidate]:
-    """The outputs that hold a carry or a prefix, unrounded, for every trip of its loop."""
+    """The outputs that hold a carry, a prefix or the result of a search, unrounded, for every trip of its loop."""
     for output in function.outputs:
         given, writes = replace(output, role="input"), writes_to(output, function.body)
+        if output.dtype.is_integer and len(writes) == 1 and all(each.shape for each in function.outputs):
+            ((store, access),) = writes
+            found, loop = store.value, access.path[-1] if access.path else None
+            beside = [s for s in loop.body.stmts if isinstance(s, Parallel)] if isinstance(loop, Loop) else []
+            is_searched = any(found is result for stmt in beside for result in stmt.results)
+            if is_searched and isinstance(found, Var) and _is_tape(store, access.path, [store.indices]):
+                yield Candidate(found, minimum(maximum(given[store.indices], found.lo), found.hi), given, output)
         if dtypes.is_narrow_float(output.dtype) or not output.dtype.is_float:
             continue
         for store, access in writes:
