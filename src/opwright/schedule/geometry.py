@@ -117,7 +117,8 @@ def _natural_width(loop: Spread, peels: bool) -> int:
         return 1
     varying = varying_in(loop.body, [loop.index])
     places = {(each.buffer, each.indices[0]) for each in accesses(evaluated(loop))}
-    if sum(stride(address, loop.index, varying) is None for _, address in places) >= 4 * len(set(runs)):
+    steps = [stride(address, loop.index, varying) for _, address in places]
+    if sum(step is None or abs(step) > MAX_STRIDE for step in steps) >= 4 * len(set(runs)):
         return 1  # gathers by neighbouring iterations tend to share cache lines, if neighbouring threads make them
     widest = min(run.widest for run in runs)
     return widest if peels and can_peel(loop, runs[0]) else min(widest, runs[0].aligned)
