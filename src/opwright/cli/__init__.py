@@ -11,7 +11,7 @@ from pathlib import Path
 
 import opwright as ow
 from opwright.checking import NAMES
-from opwright.cli import check, demo, devices, explain, export, package
+from opwright.cli import bench, check, demo, devices, explain, export, package
 from opwright.cli.failure import Failure, one_line
 
 
@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     match options.command:
+        case "bench":
+            bench.run(options.op, options.target, options.size, options.dtype, options.value)
         case "check":
             check.run(options.op, options.skip, options.size, options.dtype, options.value)
         case "demo":
@@ -74,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     explaining.add_argument(
         "--target", default="cpu", help="cpu (the default), cuda, or one that may be absent: avx2, aarch64, sm_90, ..."
     )
+    timing = command("bench", "time an op and its backward beside their floors, and say what limits them")
+    timing.add_argument("op", metavar="FILE.py:OP", help="the file is run, as by an import")
+    timing.add_argument("--target", default="cpu", choices=["cpu", "cuda"], help="where it runs (default: %(default)s)")
     packing = command("package", "store the ops of a file, so that graphs can run them without it")
     packing.add_argument("file", type=Path, metavar="FILE.py", help="the file is run, as by an import")
     packing.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.owpkg", help="replaced if it exists")
@@ -95,6 +100,6 @@ def _parser() -> argparse.ArgumentParser:
         ("--dtype", "[TENSOR=]DTYPE", "the dtype of one tensor, or of all that need not be integers"),
         ("--value", "NAME=VALUE", "a scalar or Const parameter, or None for an optional tensor"),
     ]:
-        for each in (explaining, checking, exporting):
+        for each in (explaining, timing, checking, exporting):
             each.add_argument(flag, action="append", default=[], metavar=form, help=f"{summary} (repeatable)")
     return parser

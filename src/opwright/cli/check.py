@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -74,7 +75,7 @@ def _home(value: Any) -> str | None:
 
 
 def _made_up(op: Op, choices: Choices) -> functools.partial[Any]:
-    """Small arguments, with the most varied values that the op accepts."""
+    """Small arguments."""
     names = sorted(op.definition.signature.names - {*op.definition.size_parameters}) if op.definition.signature else []
     small = {name: max(16 - 2 * k, 4) for k, name in enumerate(names)}
     batch = choices.batch if choices.batch is not None else (3,) if op.definition.signature else (3, 20)
@@ -82,6 +83,11 @@ def _made_up(op: Op, choices: Choices) -> functools.partial[Any]:
         bound = invent(op, Choices(batch, small | choices.sizes, choices.dtype, choices.dtypes, choices.values)).bound
     except Failure:  # some size in the signature is negative
         bound = invent(op, choices).bound
+    return with_values(op, bound)
+
+
+def with_values(op: Op, bound: inspect.BoundArguments) -> functools.partial[Any]:
+    """Fills the arrays with the most varied values that the op accepts."""
     arrays = [each for each in bound.arguments.values() if isinstance(each, np.ndarray)]
     limits = [size for each in arrays for size in each.shape] + [n for n in bound.arguments.values() if type(n) is int]
     random = np.random.default_rng(0)

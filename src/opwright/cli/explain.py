@@ -20,6 +20,15 @@ from opwright.errors import CompileError
 
 
 def run(place: str, target: str, sizes: Sequence[str], types: Sequence[str], values: Sequence[str]) -> None:
+    module, op = find(place)
+    with using_target(target):
+        call = invent(op, parse_choices(op, module, sizes, types, values))
+        # Before compiling, as an error may well come from a wrong guess.
+        print("Assumed arguments (change them with --size, --dtype and --value):", *call.lines(), "", sep="\n")
+        print(op.explain(*call.bound.args, **call.bound.kwargs))
+
+
+def find(place: str) -> tuple[ModuleType, Op]:
     file, _, name = place.rpartition(":")
     if not file:
         file, name = place, ""
@@ -28,12 +37,7 @@ def run(place: str, target: str, sizes: Sequence[str], types: Sequence[str], val
     if name not in ops:
         problem = f"{file} has no op named {name}" if name else f"name an op, as in {file}:OP"
         raise Failure(f"{problem}; the ops there are: {', '.join(ops) or 'none'}")
-    op = ops[name]
-    with using_target(target):
-        call = invent(op, parse_choices(op, module, sizes, types, values))
-        # Before compiling, as an error may well come from a wrong guess.
-        print("Assumed arguments (change them with --size, --dtype and --value):", *call.lines(), "", sep="\n")
-        print(op.explain(*call.bound.args, **call.bound.kwargs))
+    return module, ops[name]
 
 
 def load(path: Path) -> ModuleType:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright import dtypes
 from opwright.call import bridge, overlap, targets
-from opwright.call.arrays import TENSOR, Allocator, Host
+from opwright.call.arrays import NUMPY, TENSOR, Allocator, Host
 from opwright.call.executable import Executable, compiling, executable_for
 from opwright.call.invocation import Invocation
 from opwright.call.op import op
@@ -24,7 +23,8 @@ from opwright.runtime import buffer, tensor
 from opwright.runtime.device import Device
 from opwright.runtime.tensor import Shape, Tensor
 
-SAMPLE_SECONDS, MOST_CALLS = 5e-4, 16  # short calls are timed several at a time
+SAMPLE_SECONDS = 5e-4  # shorter calls are timed several at a time
+MOST_CALLS = 16  # on a GPU, which idles while they are queued
 IDLE_TRIPS = 25_000  # which keep a GPU busy for about 60 us, while the host queues one call
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2, "float8_e4m3fn": 0.125,
               "float8_e5m2": 0.25}  # fmt: skip
@@ -88,16 +88,24 @@ class Trial:
         with compiling(self.program.function.name):
             return executable_for(self.program.function, self.specialisation, self.target, self.runner, choices)
 
-    def _starter(self, executable: Executable, host: Host) -> Callable[[], Any]:
-        """Puts the mutated inputs back as they were given."""
+    def caller(self, executable: Executable, host: Host = TENSOR) -> Callable[[], Any]:
+        """Puts the mutated inputs back as they were given, and returns a function that runs the plan."""
         for at in self.program.mutated:
             buffer.copy(self.given[at]._buffer, self.inputs[at]._buffer)
-        variants = (executable.variant(host, self.device),)
-        return functools.partial(bridge.dispatcher(), variants, self.inputs, self.call.scalars, reader_of(TENSOR), True)
+        variant, inputs = executable.variant(host, self.device), list[Any](self.inputs)
+        if host is TENSOR and self.device.kind == "host":  # the runtime's stamps would cost more than a short kernel
+            host, make, inputs = NUMPY, variant.allocate, [each.to_numpy() for each in inputs]
+            allocate = functools.cache(lambda sizes: [each.to_numpy() for each in make(sizes)])
+            variant = executable.variant(host, self.device)._replace(allocate=allocate)
+            for each in inputs:
+                host.view(each)  # which teaches the native reader its dtype
+        return functools.partial(
+            bridge.dispatcher(), (variant,), tuple(inputs), self.call.scalars, reader_of(host), True
+        )
 
     def results(self, executable: Executable) -> list[Tensor]:
         """The outputs, and then the mutated inputs."""
-        outputs = self._starter(executable, _Poisoning())()
+        outputs = self.caller(executable, _Poisoning())()
         if outputs is None:
             raise ValueError(f"{executable.name}: cannot address arrays of these shapes and strides")
         self.device.wait()
@@ -113,10 +121,13 @@ class Trial:
         """Each call of it times the plan once, in seconds."""
 
         def sample(count: int) -> float:
-            return seconds(self._starter(executable, TENSOR), self.device, count)
+            return seconds(self.caller(executable), self.device, count)
 
         # A mutating op must start from the same values every time.
-        count = 1 if self.program.mutated else min(math.ceil(SAMPLE_SECONDS / sample(1)), MOST_CALLS)
+        most = 1 if self.program.mutated else MOST_CALLS if self.device.kind == "cuda" else MOST_CALLS**2
+        count = 1
+        while count < most and count * sample(count) < SAMPLE_SECONDS:
+            count *= 4
         return lambda: sample(count)
 
 
