@@ -96,7 +96,7 @@ class Distributor:
             self.item = self.item * count + index
         self.spilled: dict[Var, Expr] = {}
         self.merges: set[Var] = set()  # the indices of loops that merge partial results, which are not split again
-        self.most_work = max(map(self.work, nest.body.stmts))
+        self.most_work = max(map(self.work, nest.body.stmts)) if nest.grid else 0
 
     def bound(self, loop: Counted) -> Expr | None:
         bound = upper_bound(loop.count, self.known)
@@ -120,9 +120,9 @@ class Distributor:
         self.scratch.append(local(name, Buffer(name, like.dtype, ()), capacity([*self.nest.counts, size])))
         return self.scratch[-1]
 
-    def spill(self, variables: Sequence[Var]) -> list[Stmt]:
+    def spill(self, stmt: Stmt, later: Block) -> list[Stmt]:
         stores: list[Stmt] = []
-        for var in variables:
+        for var in [name for name in stmt.defines if isinstance(name, Var) and name in later.uses]:
             buffer = self.per_item(var.name, var, product([]))
             stores.append(Store(buffer, (self.item,), var))
             value = read(buffer, self.item)
@@ -145,9 +145,9 @@ class Distributor:
                     yield from self.split(rest.pop(0), together, rest)
                 elif together:
                     body = substituted(Block(tuple(together)), self.spilled).stmts
-                    needed = [v for s in body for v in s.defines if isinstance(v, Var) and v in later.uses]
+                    stmts = [each for stmt in body for each in (stmt, *self.spill(stmt, later))]
                     is_put_off = any(self.work(stmt) >= self.least_work for stmt in together)
-                    yield Nest(self.nest.grid, Block((*body, *self.spill(needed)))), is_put_off
+                    yield Nest(self.nest.grid, Block(tuple(stmts))), is_put_off
                 together = []
             elif large:
                 yield from self.split(rest.pop(0), [], rest)
