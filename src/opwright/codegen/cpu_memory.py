@@ -92,6 +92,7 @@ class CpuMemory(Teams):
             inside = self.pinned((start >= 0) & (start + length <= buffer.size))
             with self.when(inside):  # no other thread sees it, so idle lanes may write back what is there
                 type_, old = vector(element_of(buffer), length), self.load_run(buffer, start, TRUE, length)
+                old = self.op(f"freeze {type_} {old}")  # or LLVM makes a masked store of it again
                 blend = self.op(f"select {vector('i1', length)} {mask}, {type_} {value}, {type_} {old}")
                 self.store_run(buffer, start, blend, length)
             with self.when(~inside):

@@ -40,7 +40,7 @@ class Schedule:
 def schedule(function: Function, specialisation: Specialisation, target: Target) -> Schedule:
     specialised, sizes = with_size_classes(function, specialisation)
     if not specialisation.repeatable:
-        specialised = replace(specialised, body=store_adjacent_ranges(specialised.body, one_loop=target.is_gpu))
+        specialised = replace(specialised, body=store_adjacent_ranges(specialised.body, target.is_gpu))
     specialised = replace(specialised, body=in_memory_order(specialised.body))
     optimised = optimise(specialised, final=True, widest=target.is_gpu)
     choices = specialisation.choices

@@ -49,8 +49,8 @@ class _Ranges:
     stop: Expr
 
 
-def store_adjacent_ranges(block: Block, one_loop: bool) -> Block:
-    """With `one_loop`, the same loop serves both outcomes of the test, since a loop that does nothing is not free."""
+def store_adjacent_ranges(block: Block, on_gpu: bool) -> Block:
+    """On a GPU the same loop serves both outcomes of the test, since a launch that does nothing is not free."""
 
     def rewritten(block: Block) -> Block:
         stmts = list(block.stmts)
@@ -63,7 +63,7 @@ def store_adjacent_ranges(block: Block, one_loop: bool) -> Block:
                     assert fill.store is not None
                     stmts.remove(first)
                     at = stmts.index(user)
-                    stmts[at : at + 1] = _tested(ranges, fill.store.value, one_loop)
+                    stmts[at : at + 1] = _tested(ranges, fill.store.value, on_gpu)
         return changed(block, stmts=tuple(stmts))
 
     return map_blocks(block, rewritten)
@@ -97,7 +97,7 @@ def _ranges(loop: Parallel, fill: Access) -> _Ranges | None:
     return _Ranges(loop, access.store, ragged[0], start, start + maximum(count, 0)) if usable else None
 
 
-def _tested(ranges: _Ranges, blank: Expr, one_loop: bool) -> Sequence[Stmt]:
+def _tested(ranges: _Ranges, blank: Expr, on_gpu: bool) -> Sequence[Stmt]:
     loop, store, axis, out = ranges.loop, ranges.store, ranges.axis, Builder()
     shape = store.buffer.shape
 
@@ -121,6 +121,17 @@ def _tested(ranges: _Ranges, blank: Expr, one_loop: bool) -> Sequence[Stmt]:
     value = select(store.guard, apply(store.combine, blank, store.value), blank)
     plain = replace(store, value=value, combine=None, guard=TRUE, unique=True)
     storing = substituted(map_stmts(loop.body, lambda stmt: [plain if stmt is store else stmt]), {}, fresh=True)
-    for sides in [(storing, loop.body)] if one_loop else [(storing, Block()), (Block(), loop.body)]:
+    apart = [(map_stmts(storing, _by_rows), Block()), (Block(), loop.body)]
+    for sides in [(storing, loop.body)] if on_gpu else apart:
         out.emit(*substituted(Block((replace(loop, body=Block((If(adjacent, *sides),))),)), {}, fresh=True).stmts)
     return out.stmts
+
+
+def _by_rows(outer: Stmt) -> Sequence[Stmt]:
+    """A CPU fills memory fastest in order, so a loop over a range goes outside one over the columns."""
+    inner = outer.body.stmts[0] if isinstance(outer, Parallel) and len(outer.body.stmts) == 1 else None
+    if not (isinstance(outer, Parallel) and isinstance(inner, Parallel)) or outer.reducers or inner.reducers:
+        return [outer]
+    by_columns = all(each.indices[-1:] == (outer.index,) for each in accesses(inner.body) if each.store)
+    is_free = by_columns and inner.count.free.isdisjoint(changing_in(outer))
+    return [replace(inner, body=Block((replace(outer, body=inner.body),))) if is_free else outer]
