@@ -16,7 +16,7 @@ from opwright.ir.plan import Choices
 from opwright.tuning.search import Outcome, Search
 from opwright.tuning.trials import Trial, backward_trial, forward_trial
 
-FORWARD_SHARE = 0.4  # of the time, where there is a backward
+FORWARD_SHARE, BACKWARD_SHARE = 0.4, 0.9  # of the time, by which each search ends where there are both
 
 Report = Callable[[str, Choices, float | str], object]
 
@@ -42,18 +42,27 @@ def tune(call: Invocation, budget: float) -> dict[str, float]:
 
 
 def outcomes(call: Invocation, budget: float, report: Report) -> dict[str, Outcome]:
-    start = time.monotonic()
+    try:
+        return _outcomes(call, budget, report)
+    finally:
+        call.device.trim()  # a framework's allocator cannot use what ours keeps
+
+
+def _outcomes(call: Invocation, budget: float, report: Report) -> dict[str, Outcome]:
+    start, settled = time.monotonic(), dict[str, Outcome]()
 
     def settle(direction: str, trial: Trial, share: float, sibling: Outcome | None = None) -> Outcome:
         function, specialisation, target = trial.program.function, trial.specialisation, trial.target
         key = executable.class_key(function, specialisation, target)
+        if key in settled:
+            return settled[key]
         search = Search(trial, lambda choices, verdict: report(direction, choices, verdict))
         search.consider(executable.tuned_choices(key))
         if sibling:
             search.consider(sibling.choices)
         else:
             search.run(start + share * budget)
-        found = search.outcome()
+        found = settled[key] = search.outcome()
         try:
             executable.store_choices(key, found.choices)
         finally:
@@ -61,22 +70,17 @@ def outcomes(call: Invocation, budget: float, report: Report) -> dict[str, Outco
             call.op._routes.clear()
         return found
 
-    plain = forward_trial(call)
-    try:
-        active = tuple(bool(getattr(each, "requires_grad", False)) for each in call.inputs)
-        if not has_backward(call, active):
-            return {"forward": settle("forward", plain, 1)}
-        saving = forward_trial(call, call.program.recording(active).forward)
-        forward = settle("forward", saving, FORWARD_SHARE)
-        # Without a gradient, and in compiled code, slightly different programs run.
-        if saving.program is not plain.program:
-            settle("forward", plain, 0, forward)
-        backward = settle("backward", backward_trial(saving, active, saving=True), 0.9)
-        if any(backward.choices):
-            settle("backward", backward_trial(plain, active, saving=False), 0, backward)
-        return {"forward": forward, "backward": backward}
-    finally:
-        plain.device.trim()  # a framework's allocator cannot use what ours keeps
+    plain, active = forward_trial(call), tuple(bool(getattr(each, "requires_grad", False)) for each in call.inputs)
+    if not has_backward(call, active):
+        return {"forward": settle("forward", plain, 1)}
+    saving = forward_trial(call, call.program.recording(active).forward)
+    forward = settle("forward", saving, FORWARD_SHARE)
+    # Without a gradient, and in compiled code, slightly different programs run.
+    settle("forward", plain, 0, forward)
+    backward = settle("backward", backward_trial(saving, active, saving=True), BACKWARD_SHARE)
+    if any(backward.choices):
+        settle("backward", backward_trial(plain, active, saving=False), 0, backward)
+    return {"forward": forward, "backward": backward}
 
 
 def has_backward(call: Invocation, active: Marks) -> bool:
