@@ -191,3 +191,13 @@ def test_ops_in_a_cuda_graph_see_new_values(device):
     compiled = jax.jit(chain, compiler_options=options)
     for start in range(4):
         assert compiled(jnp.full(3, start, jnp.int32)).tolist() == [64 * start + 126] * 3
+
+
+@pytest.mark.parametrize("width", [3, 64])
+def test_slices_that_xla_may_pass_without_a_copy(device, width):
+    def rows(x):
+        return programs.add_one(x[1]), jax.lax.map(programs.add_one, x), x.at[1].set(programs.add_one(x[2]))
+
+    x = np.arange(3 * width, dtype=np.float32).reshape(3, width)
+    for found, wanted in zip(jax.jit(rows)(x), (x[1] + 1, x + 1, [x[0], x[2] + 1, x[2]]), strict=True):
+        assert_array_equal(found, wanted)
