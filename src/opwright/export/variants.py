@@ -26,7 +26,8 @@ from opwright.schedule.rows import KEPT_ROW
 GENERAL_RANK = 4  # of the batch of the plan that takes any strides
 MAX_PARAMETERS = 64  # of an op, and its outputs: a call keeps a few kilobytes for each on the stack
 
-_LONG, _FEW_ROWS = {True: 1 << 16, False: 1 << 18}, {True: 64, False: 4}  # on a GPU and on a CPU
+_LONG = {True: (1 << 22, 1 << 18), False: (1 << 18,)}  # where the plans for long rows start, on a GPU and on a CPU
+_FEW_ROWS = {True: 64, False: 4}
 _AVX512 = "+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 
 
@@ -87,8 +88,9 @@ def _tiers(example: Ahead, gpu: bool) -> Iterator[tuple[int, tuple[SizeClass, ..
     core = [var for var in sizes if var not in function.batch]
     tiers = [tuned, tuned | {var: replace(tuned[var], least=0, most=MAX_SIZE) for var in sizes if var not in core}]
     if core:
-        longest, few = max(core, key=sizes.__getitem__), SizeClass(0, _FEW_ROWS[gpu])
-        tiers.append({var: few for var in sizes if var not in core} | {longest: SizeClass(_LONG[gpu], MAX_SIZE)})
+        longest = max(core, key=sizes.__getitem__)
+        few = {var: SizeClass(0, _FEW_ROWS[gpu]) for var in sizes if var not in core}
+        tiers += [few | {longest: SizeClass(least, MAX_SIZE)} for least in _LONG[gpu]]
         tiers += [{longest: SizeClass(0, KEPT_ROW)}] * (len(core) == 1 < len(sizes) and not gpu)
     for tier, known in [*enumerate(tiers), (4, {})]:
         yield tier, tuple([known.get(var, ANY_SIZE) for var in sizes])
