@@ -105,7 +105,7 @@ def test_rnnt_loss(target):
 
 
 def test_rnnt_loss_of_log_probabilities():
-    check("rnnt_loss", *rnnt_inputs(), fused_log_softmax=False, tolerance=1e-4)
+    check("rnnt_loss", *rnnt_inputs(), fused_log_softmax=False, trained=[], tolerance=1e-4)
 
 
 def scan_inputs(steps):
