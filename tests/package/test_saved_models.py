@@ -53,6 +53,14 @@ def test_a_model_from_the_cpu_opens_on_a_gpu_and_back(tmp_path):
     assert model.execute(ow.Tensor.from_numpy(X).to(model.device))[1].to_numpy().tolist() == [[34, 12]] * 2
     model.save(tmp_path / "again", kernels=True)
     assert_is_the_sample(ow.InferenceSession().load(tmp_path / "again"))
+    source = f"""if True:
+        import numpy as np, opwright as ow
+        model = ow.InferenceSession([ow.Accelerator()], trust_kernels=True).load("again")
+        x = ow.Tensor.from_numpy(np.float32({X.tolist()})).to(model.device)
+        print(model.execute(x)[1].to_numpy().tolist() == [[34, 12]] * 2, ow.cache_info().compiled)
+    """
+    empty_cache = os.environ | {"OPWRIGHT_CACHE_DIR": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, env=empty_cache) == b"True 0\n"
 
 
 def test_every_standard_op_can_be_stored(tmp_path):

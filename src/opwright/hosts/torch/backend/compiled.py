@@ -117,7 +117,11 @@ def compile(
     trains = compiled.training or any(getattr(each, "requires_grad", False) for each in tree_leaves(values))
     compiled._backend.rehearsing = True
     try:
-        with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
+        # Without the patch, Dynamo would put marks for its profiler around every call.
+        with (
+            torch.set_grad_enabled(trains and torch.is_grad_enabled()),
+            torch._dynamo.config.patch(record_runtime_overhead=False),
+        ):
             compiled(**dict(zip(inputs, values, strict=True))) if isinstance(inputs, Mapping) else compiled(*values)
     except _Ready:
         pass
