@@ -21,7 +21,7 @@ def register(op: Op) -> Plugin:
     try:
         importlib.import_module("tensorrt.plugin")
     except ModuleNotFoundError as error:
-        raise ImportError("this needs TensorRT: pip install 'opwright[tensorrt]'") from error
+        raise ImportError("this needs TensorRT: pip install 'tensorrt>=11.4'") from error
     from opwright.hosts.tensorrt.plugin import plugin_of
 
     plugin = plugin_of(op)

@@ -177,7 +177,7 @@ def test_a_trace_keeps_the_op_as_it_was(monkeypatch):
 
 def test_an_old_jax_is_refused(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 4, 30))
-    with pytest.raises(ImportError, match=r"pip install --upgrade 'opwright\[jax\]'"):
+    with pytest.raises(ImportError, match="pip install --upgrade jax"):
         programs.add_one(jnp.ones(2))
 
 

@@ -47,5 +47,5 @@ def test_one_engine_serves_two_sizes(name):
 
 def test_without_tensorrt_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt.plugin", None)
-    with pytest.raises(ImportError, match=r"pip install 'opwright\[tensorrt\]'"):
+    with pytest.raises(ImportError, match="pip install 'tensorrt>="):
         opwright.tensorrt.register(cases.norm)

@@ -246,7 +246,7 @@ def attach(package: str) -> Host:
         try:
             importlib.import_module(package)
         except ModuleNotFoundError as error:
-            raise ImportError(f"this needs {package}: pip install 'opwright[{package}]'") from error
+            raise ImportError(f"this needs {package}: pip install {package}") from error
         attach_hosts()
     return FRAMEWORKS[package]
 

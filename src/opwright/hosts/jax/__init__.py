@@ -24,7 +24,7 @@ class JaxHost(arrays.DLPackHost):
             return False
         if jax.__version_info__ < OLDEST:
             problem = f"{op.definition.name} needs JAX {'.'.join(map(str, OLDEST))} or later, not {jax.__version__}"
-            raise ImportError(f"{problem}: pip install --upgrade 'opwright[jax]'")
+            raise ImportError(f"{problem}: pip install --upgrade jax")
         if any(isinstance(each, (jax.core.Tracer, _REFS)) for each in own):
             return True
         is_outranked = any((arrays.host_of(each) or self).rank > self.rank for each in values)
