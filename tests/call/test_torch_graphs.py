@@ -13,6 +13,7 @@ import numpy as np
 import programs
 import pytest
 import torch
+import torch._dynamo.testing
 from torch.autograd import forward_ad, grad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -123,6 +124,23 @@ def test_sizes_stay_symbolic():
         args = trainable(rows, 2 * half), trainable(half)
         assert_close(with_gradients(fast, *args), with_gradients(model, *args))
     assert graphs.frame_count == 1
+
+
+def test_an_exported_float_or_bool_follows_a_dynamic_size(tmp_path):
+    @ow.op
+    def scaled(x, scale: float, flip: bool):
+        return x * (-scale if flip else scale)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return scaled(x, 1 / x.shape[0], x.shape[0] > 4)
+
+    program = torch.export.export(Model(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    torch.export.save(program, tmp_path / "model.pt2")
+    x = trainable(8)
+    assert_close(
+        with_gradients(torch.export.load(tmp_path / "model.pt2").module(), x), with_gradients(lambda x: x / -8, x)
+    )
 
 
 def test_inductor(device):

@@ -68,6 +68,21 @@ def test_names_stay_text(tmp_path):
     subprocess.run(["cc", "-fsyntax-only", "-std=c99", "-pedantic", "-Werror", "ops.h"], cwd=tmp_path, check=True)
 
 
+def test_the_header_and_the_errors_say_what_to_pass(tmp_path):
+    assert export(tmp_path, PLAIN.replace("(x)", "(x, glob: ow.Const[str] = '*/é/*')")) == 0
+    listed = (tmp_path / "ops.h").read_bytes().partition(b"glob=")[2].partition(b") ->")[0]
+    library, data = ctypes.CDLL(tmp_path / "libops.so"), (ctypes.c_float * 8)(3)
+    library.ops_error.restype = ctypes.c_char_p
+
+    def call(lanes, bits):
+        x = dlpack.DLTensor(ctypes.addressof(data), dlpack.CPU, 0, 0, 2, 32, lanes)
+        y = dlpack.DLTensor(ctypes.addressof(data) + 16, dlpack.CPU, 0, 0, 2, bits, 1)
+        return library.ops_twice(ctypes.byref(x), listed, ctypes.byref(y), None) and library.ops_error()
+
+    assert call(1, 32) == 0 and data[4] == 6
+    assert b"lanes 0" in call(0, 32) and call(1, 64).endswith(b"gives: float32[]")
+
+
 @pytest.mark.parametrize(
     ("source", "flags", "message"),
     [

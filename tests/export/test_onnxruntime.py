@@ -89,6 +89,16 @@ def test_each_call_is_one_node_that_takes_any_size(library):
         assert_close(run(library, model, x), tuple(each.numpy() for each in forward(torch.from_numpy(x))))
 
 
+def test_numbers_that_come_from_sizes_follow_them(library):
+    def forward(x):
+        n = x.shape[0]
+        return sample.activate(x, x, shift=n**-0.5), sample.activate(x, x, shift=n), sample.activate(x, n, shift=1 / n)
+
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    model = torch.onnx.export(Module(forward).eval(), (torch.ones(3),), dynamic_shapes=sizes).model_proto
+    assert_close(run(library, model, normal(16)), forward(normal(16)))
+
+
 def test_a_node_written_by_hand_has_the_defaults(library):
     x, y = normal(2, 1, 3, 1), normal(4, 1, 5)
     assert_close(run(library, by_hand("activate", [x, y], "float32"), x, y), (np.tanh(x) * y + 0.1,))

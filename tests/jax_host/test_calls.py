@@ -175,6 +175,11 @@ def test_a_trace_keeps_the_op_as_it_was(monkeypatch):
     assert (gain(x)[0], jax.jit(gain)(x)[0], pull_back(x)[0][0]) == (3, 3, 2)
 
 
+def test_a_random_key_is_refused_by_its_dtype():
+    with pytest.raises(TypeError, match="add_one: x has the dtype key"):
+        programs.add_one(jax.random.key(0))
+
+
 def test_an_old_jax_is_refused(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 4, 30))
     with pytest.raises(ImportError, match="pip install --upgrade jax"):

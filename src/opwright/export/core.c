@@ -28,19 +28,23 @@ int ow_fail(const Op *op, int code, const char *format, ...) {
     return code;
 }
 
-static int with_arguments(const Call *call, int code) {
+void ow_say_tensor(const DLTensor *tensor) {
     static const char *const types[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+    DLDataType dtype = tensor->dtype;
+    if (dtype.code < 7 && dtype.lanes == 1) SAY("%s%d[", types[dtype.code], dtype.bits);
+    else SAY("{code %d, bits %d, lanes %d}[", dtype.code, dtype.bits, dtype.lanes);
+    for (int axis = 0; axis < tensor->ndim; axis++) SAY("%s%ld", axis ? ", " : "", tensor->shape[axis]);
+    SAY("]");
+}
+
+static int with_arguments(const Call *call, int code) {
     for (int at = 0; at < call->op->parameter_count; at++) {
         const Argument *given = &call->arguments[at];
-        const DLTensor *tensor = given->tensor;
         double real;
         memcpy(&real, &given->word, sizeof real);
         SAY("%s%s=", at ? ", " : "; got ", call->op->parameters[at].name);
-        if (given->kind == TENSOR) {
-            SAY("%s%d[", tensor->dtype.code < 7 ? types[tensor->dtype.code] : "float", tensor->dtype.bits);
-            for (int axis = 0; axis < tensor->ndim; axis++) SAY("%s%ld", axis ? ", " : "", tensor->shape[axis]);
-            SAY("]");
-        } else if (given->kind == FLOAT) SAY("%#g", real);
+        if (given->kind == TENSOR) ow_say_tensor(given->tensor);
+        else if (given->kind == FLOAT) SAY("%#g", real);
         else if (given->kind == INT || given->kind == BOOL) SAY("%ld", given->word);
         else SAY("%s", given->kind == CONST ? given->text : "None");
     }

@@ -68,6 +68,7 @@ extern const Op ow_ops[];
 extern _Thread_local char ow_message[];
 
 int ow_fail(const Op *op, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
+void ow_say_tensor(const DLTensor *tensor);  // adds its dtype and shape to the message
 Machine ow_cpu(void);
 int ow_check_tensor(const Op *op, const char *name, const DLTensor *tensor);
 void ow_strides(const DLTensor *tensor, int64_t *strides);

@@ -72,9 +72,10 @@ static int check_output(const Call *call, int at, const DLTensor *given) {
     DLTensor wanted = {.shape = shape};
     ow_describe(call, at, &wanted);
     bool fits = given->ndim == wanted.ndim && !memcmp(&given->dtype, &wanted.dtype, sizeof wanted.dtype);
-    if (!fits || (wanted.ndim && (!given->shape || memcmp(given->shape, shape, wanted.ndim * sizeof *shape))))
-        return ow_fail(call->op, OPWRIGHT_BAD_ARGUMENT,
-                       "out%d lacks the dtype or shape that the _shapes function gives", at);
+    if (!fits || (wanted.ndim && (!given->shape || memcmp(given->shape, shape, wanted.ndim * sizeof *shape)))) {
+        ow_fail(call->op, 0, "out%d lacks the dtype or shape that the _shapes function gives: ", at);
+        return ow_say_tensor(&wanted), OPWRIGHT_BAD_ARGUMENT;
+    }
     for (const Count *count = call->variant->counts; count < call->variant->counts + call->variant->count_count;
          count++)
         if (count->output == at && count->axis > 0 && !given->strides)

@@ -29,7 +29,8 @@ def check(item: Exported) -> None:
     for variant in item.variants:
         for each, form in zip(item.definition.parameters, variant.forms, strict=True):
             if each.kind == "tensor" and isinstance(form, type):
-                raise ValueError(f"{item.definition.name} gets a number for {each.name}, which in C is a 0-d tensor")
+                problem = f"{item.definition.name} gets a number for {each.name}, which in C is a 0-d tensor"
+                raise ValueError(f"{problem}; give the example a 0-d array, or annotate it as {form.__name__}")
 
 
 def write(output: Path, ops: Sequence[Exported], machines: Sequence[Machine]) -> list[Path]:
@@ -69,7 +70,7 @@ def _functions(item: Exported, number: int, symbol: str) -> tuple[list[str], dic
     notes = [f"{definition.name}: {definition.signature or 'elementwise'}"]
     notes += [f"It writes to {', '.join(definition.mutates)}."] * bool(definition.mutates)
     notes += [f"({describe(item, v)}) -> {tuple(types)}" for v, types in zip(item.variants, item.results, strict=True)]
-    return [f"/* {re.sub(r'[^ -~]|(?<=[*])/|(?<=/)[*]', '?', each)} */" for each in notes], {
+    return [f"// {re.sub(r'[^ -~]', '?', each)}" for each in notes], {
         f"int {symbol}({', '.join([*declared, 'void *stream'])})": f"{call}, true, stream)",
         f"int {symbol}_shapes({', '.join(declared)})": f"{call}, false, NULL)",
     }

@@ -88,7 +88,7 @@ def _adopted(where: str, value: Any) -> Any:
 
 
 def _is_strong(value: Any) -> bool:
-    return isinstance(value, jax.Array) and bool(value.ndim or not value.weak_type)
+    return isinstance(value, jax.Array) and bool(value.ndim or not jax.typeof(value).weak_type)
 
 
 def _stand_in(parameter: Parameter, value: Any, strong: Sequence[Any]) -> Any:

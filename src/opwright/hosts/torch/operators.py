@@ -27,8 +27,8 @@ LIBRARY = torch.library.Library("opwright", "FRAGMENT")  # type: ignore[no-untyp
 REGISTRARS: list[Callable[[Operator], None]] = []  # each gives a new operator one of its kernels
 
 _LETTERS = {"bool": "b", "int": "i", "float": "f", "complex": "ff"}
-_TYPES = {"t": "Tensor", "m": "Tensor(a{}!)", "b": "bool", "i": "SymInt", "f": "float"}
-_NAME = re.compile(r"((\w+)_([0-9a-f]{12})(?:_([0-9]{1,4}))?)(?:__([tm]{1,64}[bif]{0,64})_([0-9]{1,3}))?")
+_TYPES = {"t": "Tensor", "m": "Tensor(a{}!)", "b": "bool", "i": "SymInt", "f": "float", "s": "Scalar"}
+_NAME = re.compile(r"((\w+)_([0-9a-f]{12})(?:_([0-9]{1,4}))?)(?:__([tm]{1,64}[bifs]{0,64})_([0-9]{1,3}))?")
 
 _lock = threading.RLock()
 _families: dict[str, Family] = {}
@@ -63,7 +63,9 @@ class Family:
                     self.operators[name] = Operator(self, name, letters, count if letters else self.schema.count)
         return self.operators[name]
 
-    def choose(self, recipe: Recipe, tensor_count: int, count: int) -> tuple[Operator, tuple[Any, ...] | None]:
+    def choose(
+        self, recipe: Recipe, tensor_count: int, count: int, symbolic: bool
+    ) -> tuple[Operator, tuple[Any, ...] | None]:
         """The public operator and the constants as it takes them, where it can express the call."""
         constants = []
         pairs = list(zip(self.op.definition.parameters, recipe.forms, strict=True))
@@ -72,12 +74,14 @@ class Family:
             constants.append(
                 self.schema.constant(at, form.value) if isinstance(form, ConstArgument) else MISS if is_number else None
             )
-        if not recipe.steps and count == self.schema.count and all(each is not MISS for each in constants):
+        if not (recipe.steps or symbolic) and count == self.schema.count and all(c is not MISS for c in constants):
             return self.operator(), tuple(constants)
         writes = all(step[0] != "functional" for step in recipe.steps)
         letters = "".join("m" if each.mutated and writes else "t" for each in recipe.given)
         numbers = "".join(_LETTERS.get(form, "") for form in recipe.forms if isinstance(form, str))
-        return self.operator(letters.ljust(tensor_count, "t") + numbers, count), None
+        return self.operator(
+            letters.ljust(tensor_count, "t") + ("s" * len(numbers) if symbolic else numbers), count
+        ), None
 
 
 class Operator:
@@ -85,7 +89,7 @@ class Operator:
 
     def __init__(self, family: Family, name: str, letters: str, count: int) -> None:
         self.family, self.op, self.name, self.count = family, family.op, name, count
-        self.is_public, self.tensor_count = not letters, len(letters.rstrip("bif"))
+        self.is_public, self.tensor_count = not letters, len(letters.rstrip("bifs"))
         self.recipes: dict[Hashable, Recipe] = {}
         definition = self.op.definition
         declared = "".join(f", {_TYPES[letter].format(at)} x{at}" for at, letter in enumerate(letters))
@@ -115,10 +119,19 @@ class Operator:
         return Call(Recipe(self.op, tuple(forms)), tensors, numbers)
 
 
+def needs_scalars(recipe: Recipe, numbers: Sequence[Any]) -> bool:
+    """A schema's `float` or `bool` would fix a symbolic number at its traced value, under a guard that ONNX drops."""
+    letters = "".join(_LETTERS.get(form, "") for form in recipe.forms if isinstance(form, str))
+    return any(
+        isinstance(number, torch.SymFloat | torch.SymBool) or (isinstance(number, torch.SymInt) and letter != "i")
+        for letter, number in zip(letters, numbers, strict=True)
+    )
+
+
 def dispatch(call: Call, count: int) -> list[Any]:
     """Calls the operator for a recipe that has `count` results."""
     recipe, family = call.recipe, family_of(call.recipe.op)
-    operator, constants = family.choose(recipe, len(call.tensors), count)
+    operator, constants = family.choose(recipe, len(call.tensors), count, needs_scalars(recipe, call.numbers))
     if constants is None:
         return listed(operator.overload(recipe.text, *call.tensors, *call.numbers))
     values = zip(recipe.op._kinds, constants, recipe.arguments(call.tensors, call.numbers).values(), strict=True)

@@ -62,6 +62,9 @@ def enter(op: Op, args: Sequence[Any], kwargs: dict[str, Any], adopt: Callable[[
     family, key = family_of(op), constant_key(forms)
     if definition.mutates and state.is_functionalizing():
         return _functional(op, forms, ordered)
+    if any(type(each) in _STAND_INS for each in ordered):
+        recipe, metas = _recipe(op, forms)
+        return packed(dispatch(Call(recipe, *_sorted(op, forms, ordered)), _count(recipe, metas)))
     choice = family.choices.get(key) or remember(family.choices, key, _choose(family, *_recipe(op, forms)))
     return _call(op, choice, forms, ordered)
 
@@ -143,7 +146,7 @@ def _count(recipe: Recipe, metas: Sequence[Meta]) -> int:
 
 
 def _choose(family: Family, recipe: Recipe, metas: Sequence[Meta]) -> Choice:
-    chosen, constants = family.choose(recipe, len(metas), _count(recipe, metas))
+    chosen, constants = family.choose(recipe, len(metas), _count(recipe, metas), symbolic=False)
     return chosen.name, "" if chosen.is_public else recipe.text, constants or ()
 
 
