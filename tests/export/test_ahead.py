@@ -1,8 +1,10 @@
 """A plan whose sizes are all open, against the plans that calls get."""
 
+import functools
+
 import programs
 import pytest
-from checks import assert_close
+from checks import assert_close, normal
 from export.calls import CALLS
 
 import opwright as ow
@@ -12,6 +14,7 @@ from opwright.call.executable import Executable
 from opwright.call.invocation import Invocation
 from opwright.call.program import reader_of
 from opwright.call.recipe import Meta
+from opwright.export.variants import Exported
 from opwright.ir.plan import SizeClass
 from opwright.runtime import llvm
 
@@ -81,3 +84,11 @@ def test_impossible_shapes_are_refused(name, shapes, message):
     arguments = {"step": 1, "lr": 0.1} | {key: Meta(ow.float32, shape) for key, shape in shapes.items()}
     with pytest.raises(ValueError, match=message):
         ahead(getattr(programs, name), arguments)
+
+
+def test_a_library_splits_one_long_row_over_a_gpu():
+    item = Exported("rms_norm", programs.rms_norm, [functools.partial(programs.rms_norm, normal(64, 512), normal(512))])
+    plans = item.plans(item.variants[0], gpu=True)
+    found = next(each for each in plans if each.sizes[0].least <= 1 and each.sizes[1].most >= 1 << 24)
+    most_rows = found.sizes[0].most
+    assert found.plan(targets.named("sm_90")).launches[0].groups.hi > most_rows
