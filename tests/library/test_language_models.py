@@ -104,14 +104,22 @@ def test_top_k_routing(target, experts, k, renormalize):
     assert_like_peer(library.top_k_routing, peer, torch.randn(9, experts), k, renormalize)
 
 
-def test_top_k_routing_never_picks_an_expert_twice():
-    weights, indices = library.top_k_routing(torch.tensor([-math.inf, 1, -math.inf, 1, -math.inf]), 4)
-    assert (weights.tolist(), indices.tolist()) == ([0.5, 0.5, 0, 0], [1, 3, 0, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_top_k_routing_never_picks_an_expert_twice(dtype):
+    logits = torch.tensor([-math.inf, 1, -math.inf, 1, torch.finfo(dtype).min * 0.99], dtype=dtype)
+    weights, indices = library.top_k_routing(logits, 5)
+    assert (weights.tolist(), indices.tolist()) == ([0.5, 0.5, 0, 0, 0], [1, 3, 4, 0, 2])
+
+
+def test_a_norm_keeps_the_dtype_of_its_input():
+    x, weight = torch.randn(2, 9).bfloat16(), torch.ones(9)
+    assert library.rms_norm(x, weight).dtype == library.layer_norm(x, weight).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
     ("op", "args", "message"),
     [
+        (library.rms_norm, (torch.arange(3),), "must be a float"),
         (library.geglu, (torch.ones(3), torch.ones(3), "fast"), "approximate must be"),
         (library.causal_conv1d, (torch.ones(3), torch.ones(2), None, "relu"), "activation must be"),
         (library.cross_entropy, (torch.ones(3), -1), "is negative"),

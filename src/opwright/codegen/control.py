@@ -16,6 +16,7 @@ from opwright.ir.nodes import FOREVER, Block, Check, If, Let, Loop, Site, Stmt, 
 from opwright.schedule.lanes import MAX_STRIDE
 
 NO_FAILURE = const((1 << 31) - 1, int32)
+TINY = 8  # instructions, up to which a loop that only reads is unrolled twice as far
 UNROLL, UNROLLED_SIZE = 4, 60  # on a GPU, for loads in flight and fewer tests of the counter
 
 
@@ -125,9 +126,10 @@ class Control(Memory):
         counter = self.slot(Var("", int64, (0, count.hi)), ZERO, 1)
         is_short = not any(stmt.blocks for stmt in loop.body.stmts) and code_size(loop.body) <= UNROLLED_SIZE
         unrolls = self.on_gpu and is_short and loop.count is not FOREVER and count.hi > 2 * UNROLL
+        only_waits = not loop.can_stop and not loop.writes and count.hi >= 8 * UNROLL and code_size(loop.body) <= TINY
         with self.when(count > 0), self.skippable() as stopped:
             self.hoist(loop)
-            for copies in (UNROLL, 1) if unrolls else (1,):
+            for copies in (UNROLL * (1 + only_waits), 1) if unrolls else (1,):
                 with self.repeating(loop.writes) as end:
                     first = self.current(counter)
                     if loop.count is not FOREVER:

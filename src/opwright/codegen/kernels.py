@@ -9,12 +9,12 @@ from opwright.codegen.memory import element_of
 from opwright.codegen.teams import Teams
 from opwright.codegen.writer import WIDE_VECTORS
 from opwright.dtypes import float64, int32, int64, uint32
-from opwright.ir.expr import ZERO, Buffer, Expr, Load, Var, cast, const, equal, minimum, select
+from opwright.ir.expr import ZERO, Buffer, Expr, Var, cast, const, equal, minimum, select
 from opwright.ir.nodes import Site, Stmt
 from opwright.ir.plan import Target, scaled
 from opwright.schedule import Schedule
 from opwright.schedule.geometry import WARP
-from opwright.schedule.nodes import Flat, Items, Kernel, Prefetch, flat
+from opwright.schedule.nodes import Flat, Items, Kernel
 
 _CUDA = {"thread": "read.ptx.sreg.tid.x", "group": "read.ptx.sreg.ctaid.x", "groups": "read.ptx.sreg.nctaid.x",
          "barrier": "barrier0", "warp_barrier": "bar.warp.sync", "shuffle": "shfl.sync.idx.i32"}  # fmt: skip
@@ -149,15 +149,6 @@ class GpuKernel(KernelWriter, GpuMemory):
         )
         self.shared_bytes += -(-buffer.size.hi * buffer.dtype.itemsize // 16) * 16
         return buffer
-
-    def stmt(self, stmt: Stmt) -> None:
-        if not isinstance(stmt, Prefetch):
-            super().stmt(stmt)
-        elif self.on_cuda and isinstance(stmt.value, Load):
-            buffer, address = flat(stmt.value.buffer), stmt.value.args[0]
-            for at, active in self.singly(buffer, address, self.mask)[:: self.lane.hi + 1]:
-                pointer = f"{self.pointer_type(buffer)} {self.pointer(buffer, select(active, at, 0))}"
-                self.do(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({pointer})')
 
     def barrier(self) -> None:
         if self.kernel.team_size > WARP:

@@ -1,30 +1,48 @@
 """The layers of a language model that are not matrix products."""
 
 import math
+import sys
 
 import opwright as ow
+
+_LOWEST_FLOAT32, _LOWEST_FLOAT64 = -(2.0**128 - 2.0**104), -sys.float_info.max
+_FLOATS = (ow.float8_e4m3fn, ow.float8_e5m2, ow.float16, ow.bfloat16, ow.float32, ow.float64)
+
+
+def _expect_floats(*arrays):
+    """For those whose dtype a result takes."""
+    for array in arrays:
+        assert array.dtype in _FLOATS, "the input must be a float array"
+
 
 # Norms and activations
 
 
-@ow.op("... d, d -> ... d")
-def rms_norm(x, weight=None, eps: float = 1e-6):
-    """Divides each row by its root mean square, and multiplies it by `weight`."""
+def _over_rms(x, weight, eps):
     y = x * ow.rsqrt(ow.mean(x * x) + eps)
     return y if weight is None else y * weight
+
+
+@ow.op("... d, d -> ... d", out_dtype="x")
+def rms_norm(x, weight=None, eps: float = 1e-6):
+    """Divides each row by its root mean square, and multiplies it by `weight`."""
+    _expect_floats(x)
+    return _over_rms(x, weight, eps)
 
 
 @ow.op("... d, ... d, d -> ... d, ... d", out_dtype=("x", "residual"))
 def add_rms_norm(x, residual, weight=None, eps: float = 1e-6):
     """Returns the `rms_norm` of `x + residual` in the dtype of `x`, and that sum in the dtype of `residual`."""
+    _expect_floats(x, residual)
     total = (x + residual).astype(residual.dtype)
-    return rms_norm(total, weight, eps), total
+    return _over_rms(total, weight, eps), total
 
 
-@ow.op("... d, d, d -> ... d")
+@ow.op("... d, d, d -> ... d", out_dtype="x")
 def layer_norm(x, weight=None, bias=None, eps: float = 1e-5):
     """Gives each row mean 0 and variance 1, then applies `weight` and `bias`."""
-    y = rms_norm(x - ow.mean(x), weight, eps)
+    _expect_floats(x)
+    y = _over_rms(x - ow.mean(x), weight, eps)
     return y if bias is None else y + bias
 
 
@@ -56,6 +74,7 @@ def geglu(gate, up, approximate: ow.Const[str] = "none"):
 @ow.op("... (2 * h), ... h, ... h -> ... (2 * h)", out_dtype="x")
 def rope(x, cos, sin, interleaved: ow.Const[bool] = False):
     """Turns pairs of a row's elements by an angle each. They are half a row apart, or neighbours if `interleaved`."""
+    _expect_floats(x)
     a, b = (x[0::2], x[1::2]) if interleaved else (x[: len(cos)], x[len(cos) :])
     out = ow.empty_like(x)
     first, second = (out[0::2], out[1::2]) if interleaved else (out[: len(cos)], out[len(cos) :])
@@ -68,6 +87,7 @@ def rope(x, cos, sin, interleaved: ow.Const[bool] = False):
 def causal_conv1d(x, weight, bias=None, activation: ow.Const[str | None] = None):
     """Filters each channel with its own `weight`, whose last tap meets the present. `activation` is None or "silu"."""
     assert activation in (None, "silu"), 'activation must be None or "silu"'
+    _expect_floats(x)
     out = ow.empty_like(x)
     for t in ow.foreach(len(x)):
         total = 0.0 if bias is None else bias
@@ -93,6 +113,7 @@ def single_query_attention(query, key, value, length=None, scale: ow.Const[float
 
     `scale` is `d ** -0.5` by default. A length of 0 gives zeros.
     """
+    _expect_floats(query)
     if length is not None:
         assert 0 <= length <= len(key), "length must be from 0 to the number of keys"
         key, value = key[:length], value[:length]
@@ -136,7 +157,8 @@ def top_k_routing(logits, k: ow.Const[int], renormalize: ow.Const[bool] = True):
     """
     assert k <= len(logits), "k is more than the number of experts"
     indices = ow.empty(k, ow.int64)
-    rest = ow.maximum(ow.stop_gradient(logits), -3e38)  # which leaves -inf to mark the chosen
+    lowest = _LOWEST_FLOAT64 if logits.dtype == ow.float64 else _LOWEST_FLOAT32
+    rest = ow.maximum(ow.stop_gradient(logits), lowest)  # which leaves -inf to mark the chosen
     for j in range(k):
         best = ow.argmax(rest)
         indices[j], rest[best] = best, -math.inf

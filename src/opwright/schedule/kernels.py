@@ -26,7 +26,7 @@ from opwright.ir.expr import (
 from opwright.ir.nodes import Alloc, Block, Let, Parallel, Stmt, Store
 from opwright.ir.plan import Choices, Target, scaled
 from opwright.ir.rewriter import map_stmts, substituted
-from opwright.schedule import geometry, rows
+from opwright.schedule import geometry
 from opwright.schedule.alignment import with_grouped_stores, with_whole_vectors
 from opwright.schedule.barriers import Barriers
 from opwright.schedule.geometry import BLOCK, CPU_GRAIN, LARGEST_BLOCK, THREADS_PER_UNIT, WARP, spread_loops
@@ -150,10 +150,6 @@ class Scheduler:
             totals.append(own.total)
         if not self.on_gpu:
             nest = self.without_contention(with_cached_rows(nest))
-        elif copied and len(nest.grid) == 1 and rows.ITEMS_AHEAD:
-            nest = Nest(nest.grid, rows.fetching(nest.body, nest.grid[0], teams))
-        elif rows.ROWS_AHEAD:
-            nest = Nest(nest.grid, map_stmts(nest.body, rows.with_rows_ahead))
         body = Block((*before, _items(nest), *after))
         if self.on_gpu:
             body = with_whole_vectors(body)
@@ -178,7 +174,7 @@ class Scheduler:
         count = {teams: kernel.groups * kernel.teams_per_group}
         sized = {buffer: replace(buffer, shape=(substitute(buffer.size, count),)) for buffer in scratch}
         self.scratch += sized.values()
-        self.kernels.append(replace(kernel, body=substituted(kernel.body, count | sized)))
+        self.kernels.append(replace(kernel, body=substituted(kernel.body, sized)))
         self.totals += [replace(total, partials=sized[total.partials], copies=count[teams]) for total in totals]
 
     def groups(self, nest: Nest, per_group: int, resident: int, per_team: dict[Flat, Expr]) -> Expr:

@@ -34,8 +34,9 @@ from opwright.schedule.specialise import capacity, local
 
 SLIGHT = 1 / 8  # of the work of the largest statement
 ROW = 1024  # elements, up to which a chunk of a loop keeps its own sums of a row
-FEWER_FOR_ROWS = 8  # times fewer chunks, where each leaves a row of partial results and not just one
+FEWER_FOR_ROWS = 4  # times fewer chunks, where each leaves a row of partial results and not just one
 FEW_CHUNKS = 64
+WAITING_TRIPS = 32  # that are worth a thread of their own, if each waits for memory
 
 
 def next_power_of_two(value: float) -> int:
@@ -198,8 +199,12 @@ class Distributor:
             yield whole, deepened(whole, self.known) is not whole
             return
         each = cost(Block(loop.body.stmts, (*loop.body.yields, *loop.exprs)))
-        factor = max(self.factor / FEWER_FOR_ROWS, 2) if sums or self.lanes is not None else self.factor
-        chunk = next_power_of_two(max(estimate(bound) / factor, self.least_work / each / 2))
+        factor, least = float(self.factor), self.least_work / each / 2
+        if sums or self.lanes is not None:
+            rows = len(sums) or len(loop.defines)
+            factor = max(factor / FEWER_FOR_ROWS / (2 if rows > 1 else 1), 2)
+            least = min(least, WAITING_TRIPS)
+        chunk = next_power_of_two(max(estimate(bound) / factor, least))
         chunks = ceil_div(bound, chunk)
         if isinstance(loop, Scan):
             yield from self.split_scan(loop, chunk, chunks)

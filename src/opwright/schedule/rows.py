@@ -1,23 +1,20 @@
-"""Fetches memory ahead of its use, and on a CPU keeps what is costly between passes over a row."""
+"""For a CPU: keeps what is costly between passes over a row, and fetches memory ahead of its use."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opwright.analysis.access import changing_in, loads
 from opwright.analysis.cost import estimate, work
-from opwright.ir.expr import TRUE, Buffer, Expr, Load, Var, const, minimum, postorder, substitute
-from opwright.ir.nodes import Alloc, Block, Loop, Parallel, Stmt, Store
+from opwright.ir.expr import Buffer, Expr, Var, const, postorder, substitute
+from opwright.ir.nodes import Alloc, Block, Stmt, Store
 from opwright.ir.rewriter import Replacer
 from opwright.schedule.lanes import Nest, cost, stride
-from opwright.schedule.nodes import Lanes, Prefetch, Spread, read
+from opwright.schedule.nodes import Lanes, Prefetch, read
 from opwright.schedule.specialise import local
 
 KEPT_ROW = 1 << 14  # elements, up to which values are kept between passes
 AHEAD = 512  # elements, by which prefetching leads in a long loop
-ROWS_AHEAD = 2
-ITEMS_AHEAD = 1
 COSTLY = 10  # instructions
 
 
@@ -37,29 +34,6 @@ def with_cached_rows(nest: Nest) -> Nest:
         if isinstance(loop, Lanes) and (at not in passes or len(passes) == 1) and estimate(loop.count) > AHEAD:
             passes[at] = _prefetching(loop, loop, {loop.index: loop.index + AHEAD})
     return Nest(nest.grid, Block((*allocs, *[passes.get(at, stmt) for at, stmt in enumerate(stmts)])))
-
-
-def with_rows_ahead(loop: Stmt) -> Sequence[Stmt]:
-    """On a GPU, a team that takes rows in turn has only one in flight, unless it asks early for a later one."""
-    if not isinstance(loop, Parallel | Loop) or isinstance(loop, Spread) or estimate(loop.count) < 4 * ROWS_AHEAD:
-        return [loop]
-    return [replace(loop, body=fetching(loop.body, loop.index, const(ROWS_AHEAD), loop.binds[1:]))]
-
-
-def fetching(body: Block, index: Var, step: Expr, carries: Sequence[Var] = ()) -> Block:
-    """The body, whose spread loops ask for what they will read of the inputs `step` further along `index`."""
-    assert index.extent is not None
-    later = {index: minimum(index + step, index.extent - 1)}
-    known = {name for name in body.uses if isinstance(name, Var) and name not in carries}
-    asked: set[Buffer] = set()
-    stmts = list(body.stmts)
-    for at, loop in enumerate(stmts):
-        if isinstance(loop, Lanes) and loop.count.free <= known - {index}:
-            plain = [load for buffer, load in _plain_loads(loop, {index}).items() if buffer not in asked]
-            found = [load for load in plain if load.args[1] is TRUE and load.args[0].free <= known | {loop.index}]
-            stmts[at] = _with_fetches(loop, found, later)
-            asked.update(load.buffer for load in found)
-    return Block(tuple(stmts), body.yields)
 
 
 def _own_exprs(loop: Lanes) -> list[Expr]:
@@ -105,20 +79,11 @@ def _kept_between(first: Lanes, second: Lanes, allocs: list[Stmt], spared: froze
 
 def _prefetching(loop: Lanes, reader: Lanes, ahead: dict[Var, Expr]) -> Lanes:
     """`loop`, asking for what `reader` will load from the inputs once its indices have moved `ahead`."""
-    return _with_fetches(loop, [read(b, e.args[0]) for b, e in _plain_loads(reader, {*ahead}).items()], ahead)
-
-
-def _plain_loads(loop: Lanes, moving: set[Var]) -> dict[Buffer, Load]:
-    """For each input, a load that goes along it with the loop, and depends on all of `moving`."""
-    found: dict[Buffer, Load] = {}
-    for load in loads(_own_exprs(loop)):
+    addresses: dict[Buffer, Expr] = {}
+    for load in loads(_own_exprs(reader)):
         address = load.args[0]
-        is_plain = address.free.isdisjoint(changing_in(loop) - {loop.index}) and address.free >= moving
-        if load.buffer.role == "input" and is_plain and stride(address, loop.index, {loop.index}) == 1:
-            found.setdefault(load.buffer, load)
-    return found
-
-
-def _with_fetches(loop: Lanes, wanted: Sequence[Expr], ahead: Mapping[Var, Expr]) -> Lanes:
-    fetches = [Prefetch(Var("ahead", load.dtype), substitute(load, ahead)) for load in wanted]
+        is_plain = address.free.isdisjoint(changing_in(reader) - {reader.index}) and address.free >= ahead.keys()
+        if load.buffer.role == "input" and is_plain and stride(address, reader.index, {reader.index}) == 1:
+            addresses.setdefault(load.buffer, substitute(address, ahead))
+    fetches = [Prefetch(Var("ahead", read(buffer, at).dtype), read(buffer, at)) for buffer, at in addresses.items()]
     return replace(loop, body=Block((*fetches, *loop.body.stmts), loop.body.yields))

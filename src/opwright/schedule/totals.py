@@ -18,6 +18,7 @@ from opwright.schedule.nodes import Lanes
 from opwright.schedule.private import Total
 
 FEW_COPIES = 32  # up to which one GPU thread may add them all
+MANY_COLUMNS = 16  # for each copy, from which a thread for each column is faster too
 
 
 def _is_plain_map(nest: Nest) -> bool:
@@ -42,7 +43,7 @@ def can_follow(nest: Nest, totals: Sequence[Total]) -> bool:
 def summing(totals: Sequence[Total], after: Nest | None, on_gpu: bool) -> tuple[Nest, int | None]:
     """For totals of one size. Also gives the size of a team, if the nest is already shaped."""
     size, copies = totals[0].size, totals[0].copies
-    by_teams = on_gpu and estimate(copies) > FEW_COPIES
+    by_teams = on_gpu and estimate(copies) > max(FEW_COPIES, estimate(size) // MANY_COLUMNS)
     # A team takes the few columns that a thread can load at once, and its threads share the copies.
     width = math.gcd(polynomial.divisor(size), 4) if by_teams else 1
     group, index = index_var(size // width), index_var(copies * width)
