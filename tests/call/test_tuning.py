@@ -43,7 +43,7 @@ def times(monkeypatch, tmp_path):
 
     monkeypatch.setattr(Trial, "compiled", noting)
     monkeypatch.setattr(Trial, "timer", made_up_timer)
-    monkeypatch.setattr(search, "STEPS", {gpu: {"width": (-1,)} for gpu in (False, True)})
+    monkeypatch.setattr(search, "STEPS", {gpu: [("width", -1)] for gpu in (False, True)})
     monkeypatch.setattr(executable, "_tuned", {})
     monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path))
     return made_up
@@ -94,6 +94,12 @@ def test_a_faster_plan_with_another_result_is_refused(monkeypatch, wrong):
     other, right = forward_trial(Invocation(ow.op("... d -> ... d")(faulty), [X], {})), Trial.compiled
     monkeypatch.setattr(Trial, "compiled", lambda trial, choices: right(other if any(choices) else trial, choices))
     assert fresh().tune(X) == {"forward": 1.0}
+
+
+def test_the_search_repeats_a_step_and_tries_pairs(times, monkeypatch):
+    monkeypatch.setitem(search.STEPS, False, [("spread", 1), ("width", -1)])
+    times |= {NARROW: [1.05], Choices(width=-1, spread=1): [0.5], Choices(width=-2, spread=1): [0.25]}
+    assert fresh().tune(X) == {"forward": 4.0}
 
 
 def test_mutated_arguments_are_left_alone(target):

@@ -23,6 +23,13 @@ def test_it_counts_the_bytes_and_the_threads(device, capsys, monkeypatch):
     assert text.count(f"limited by {32 if device == 'cuda' else 1} threads") == 2
 
 
+def test_arguments_that_the_op_refuses_give_one_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (file := tmp_path / "ops.py").write_text("import opwright as ow\n@ow.op\ndef f(x):\n    assert x > 9\n    return x")
+    assert main(["bench", f"{file}:f", "--size", "...=4"]) == 1
+    assert "give arguments that suit the op as EXAMPLES" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("seconds", "threads", "limit"),
     [(2, 1, "launch overhead"), (12, 1, "memory"), (30, 1, "too little parallelism"), (30, 8, "instructions")],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from opwright.call import using_target
 from opwright.call.arrays import TENSOR
 from opwright.call.executable import Executable, compiling
 from opwright.call.invocation import Invocation
+from opwright.call.op import listed
 from opwright.call.specialise import evaluate, parameters
+from opwright.checking.cases import Fault
 from opwright.cli import devices
 from opwright.cli.arguments import Call, invent
-from opwright.cli.check import examples_of, with_values
+from opwright.cli.check import FORM, examples_of, with_values
 from opwright.cli.explain import find, parse_choices
+from opwright.cli.failure import Failure, one_line
 from opwright.ir.expr import const
 from opwright.runtime import profile
 from opwright.runtime.tensor import Tensor
@@ -50,8 +53,10 @@ class Measured(NamedTuple):
 def run(place: str, target: str, sizes: Sequence[str], types: Sequence[str], values: Sequence[str]) -> None:
     module, op = find(place)
     examples = [] if sizes or types or values else [each for each in examples_of(module) if each.func is op]
-    for example in examples or [with_values(op, invent(op, parse_choices(op, module, sizes, types, values)).bound)]:
-        with using_target(target):
+    with using_target(target):
+        if not examples:
+            examples = [with_values(op, invent(op, parse_choices(op, module, sizes, types, values)).bound, _results)]
+        for example in examples:
             call = Invocation(op, example.args, example.keywords)
             forward = forward_trial(call)
             shown = call.arguments | {name: call.host.to_numpy(array) for name, array in call.arrays.items()}
@@ -65,9 +70,20 @@ def run(place: str, target: str, sizes: Sequence[str], types: Sequence[str], val
                 _show("backward", backward_trial(saving, active, saving=True))
 
 
+def _results(example: Any) -> list[Any]:
+    """Those that the op returns; it may write the arrays, which are made up."""
+    try:
+        return listed(example())
+    except (AssertionError, IndexError) as error:
+        raise Fault(str(error)) from None
+
+
 def _show(direction: str, trial: Trial) -> None:
     executable = trial.compiled(None)
-    outputs = trial.results(executable)  # with the mutated inputs, which so count twice
+    try:
+        outputs = trial.results(executable)  # with the mutated inputs, which so count twice
+    except (AssertionError, IndexError) as error:
+        raise Failure(f"{one_line(error)}; give arguments that suit the op as {FORM}") from None
     moved = sum(map(_bytes, [*outputs, *[trial.inputs[at] for at in trial.program.read]]))
     copy, nothing = (_copying(trial, nbytes) for nbytes in (moved, 0))
     timers = [trial.timer(executable), *[each.timer(each.compiled(None)) for each in (copy, nothing)]]

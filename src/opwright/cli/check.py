@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -83,11 +83,18 @@ def _made_up(op: Op, choices: Choices) -> functools.partial[Any]:
         bound = invent(op, Choices(batch, small | choices.sizes, choices.dtype, choices.dtypes, choices.values)).bound
     except Failure:  # some size in the signature is negative
         bound = invent(op, choices).bound
-    return with_values(op, bound)
+    return with_values(op, bound, _results)
 
 
-def with_values(op: Op, bound: inspect.BoundArguments) -> functools.partial[Any]:
-    """Fills the arrays with the most varied values that the op accepts."""
+def _results(call: functools.partial[Any]) -> Iterable[Any]:
+    subject = Subject(call.func, call.args, call.keywords)
+    return subject.run(subject.given).results.values()
+
+
+def with_values(
+    op: Op, bound: inspect.BoundArguments, results: Callable[[functools.partial[Any]], Iterable[Any]]
+) -> functools.partial[Any]:
+    """Fills the arrays with the most varied values for which `results` raises no `Fault` and gives no NaN."""
     arrays = [each for each in bound.arguments.values() if isinstance(each, np.ndarray)]
     limits = [size for each in arrays for size in each.shape] + [n for n in bound.arguments.values() if type(n) is int]
     random = np.random.default_rng(0)
@@ -100,7 +107,6 @@ def with_values(op: Op, bound: inspect.BoundArguments) -> functools.partial[Any]
                     array[...] = np.sort(random.integers(0, limit, array.size)).reshape(array.shape)
             call = functools.partial(op, *bound.args, **bound.kwargs)
             with contextlib.suppress(Fault, Skip), np.errstate(all="ignore"):
-                subject = Subject(op, call.args, call.keywords)
-                if not any(np.isnan(each).any() for each in subject.run(subject.given).results.values()):
+                if not any(np.isnan(each).any() for each in results(call)):
                     return call
     return call

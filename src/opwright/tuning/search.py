@@ -18,14 +18,17 @@ from opwright.tuning.trials import Trial
 # A plan wins a race if it takes less than MARGIN of the other's time in all but LOSSES of ROUNDS.
 # One that is no better than that does so in 2% of races.
 MARGIN, ROUNDS, LOSSES = 0.98, 15, 3
+STEEP = 1.1  # a step that is so much slower is not doubled
 PAIRS = 8  # of steps that are tried together, when no single one helps
 
 # By whether the target is a GPU. The likeliest to help come first, since time may run out.
 STEPS = {
-    True: {"team": (1, -1, 2, -2), "tiles": (1, -1), "width": (-1, -2), "resident": (1, -1), "split": (2, 5, -8),
-           "spread": (1, 2), "group": (1, -1), "passes": (-6, 16)},
-    False: {"width": (1, -1), "spread": (1, 2), "grain": (-2, 2, 8), "streams": (-2, 32), "split": (3, -8),
-            "resident": (-2, 2), "passes": (-6, 16)},
+    True: [("team", 1), ("team", -1), ("spread", 1), ("width", -1), ("tiles", 1), ("tiles", -1), ("resident", 1),
+           ("resident", -1), ("split", 2), ("team", 2), ("team", -2), ("width", -2), ("spread", 2), ("split", 5),
+           ("split", -3), ("group", 1), ("group", -1), ("passes", -6), ("passes", 16)],
+    False: [("width", 1), ("width", -1), ("spread", 1), ("grain", -2), ("grain", 2), ("streams", -2), ("streams", 32),
+            ("split", 3), ("split", -8), ("resident", -2), ("resident", 2), ("spread", 2), ("grain", 8),
+            ("passes", -6), ("passes", 16)],
 }  # fmt: skip
 
 Timer = Callable[[], float]
@@ -54,7 +57,10 @@ class Search:
     def run(self, deadline: float) -> None:
         """Leaves time for the last candidate's race, and for `outcome`."""
         deadline -= 2 * self.race_seconds
-        steps = [Choices(**{name: n}) for name, sizes in STEPS[self.trial.target.is_gpu].items() for n in sizes]
+        steps = [
+            (Choices(**{name: size}), Choices(**{name: int(size / 2)}))
+            for name, size in STEPS[self.trial.target.is_gpu]
+        ]
 
         def took(step: Choices) -> bool:
             before = self.best
@@ -65,8 +71,8 @@ class Search:
         ratios: dict[Choices, float] = {}
         while True:
             start = self.best
-            for step in steps:
-                while took(step):
+            for step, shorter in steps:
+                while ratios.get(shorter, 0) < STEEP and took(step):
                     pass
             if self.best == start:
                 apart = [(a, b) for a, b in itertools.combinations(ratios, 2) if not any(map(operator.mul, a, b))]
