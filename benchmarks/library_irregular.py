@@ -1,5 +1,6 @@
 """The library's ops for vision, sequences and graphs, beside PyTorch, torchvision, torchaudio and transformers."""
 
+import functools
 import importlib.util
 
 import plain_forms
@@ -11,6 +12,11 @@ from opwright import library
 
 def if_installed(package, call):
     return {package: Kernel(call)} if importlib.util.find_spec(package) else {}
+
+
+def counted_as(source, adapter):
+    """The table gives the lines of `source`, and not those of the function that calls it."""
+    return functools.wraps(source, updated=())(lambda *args: adapter(*args))
 
 
 def vision_roi_align(input, boxes, height, width, *options):
@@ -49,13 +55,16 @@ def cases(scale, _):
         return Case(getattr(library, name), getattr(plain_forms, name), args, compiles=False, **options)
 
     def deformable_attention():
+        from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
+
+        peer = counted_as(MultiScaleDeformableAttention.forward, plain_forms.deformable_attention)
         shapes = torch.tensor([[76, 100], [38, 50], [19, 25], [10, 13]])
         sizes = shapes.prod(1)
         batch, pixels = max(scale // 4, 1), int(sizes.sum())
         samples = (batch, pixels if scale > 1 else 900, 8, 4, 4)
         locations = torch.rand(*samples[:2], 1, 1, 1, 2) + 0.03 * torch.randn(*samples, 2)
         args = torch.randn(batch, pixels, 8, 32), shapes, sizes.cumsum(0) - sizes, locations, torch.rand(samples)
-        return case("deformable_attention", *args)
+        return Case(library.deformable_attention, peer, args, compiles=False)
 
     def roi_align(bins, sampling_ratio):
         boxes = torch.cat((torch.randint(2, (64 * scale, 1)), random_boxes(64 * scale, 800)), 1)
@@ -73,7 +82,7 @@ def cases(scale, _):
         """PyTorch's gradient is only right behind a log-softmax, so both sides have one."""
 
         def behind_softmax(loss):
-            return lambda logits, *rest: loss(logits.log_softmax(-1), *rest)
+            return counted_as(loss, lambda logits, *rest: loss(logits.log_softmax(-1), *rest))
 
         batch = 4 * scale
         args = torch.randn(batch, frames, classes), torch.randint(1, classes, (batch, labels))
