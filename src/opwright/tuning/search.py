@@ -57,10 +57,6 @@ class Search:
     def run(self, deadline: float) -> None:
         """Leaves time for the last candidate's race, and for `outcome`."""
         deadline -= 2 * self.race_seconds
-        steps = [
-            (Choices(**{name: size}), Choices(**{name: int(size / 2)}))
-            for name, size in STEPS[self.trial.target.is_gpu]
-        ]
 
         def took(step: Choices) -> bool:
             before = self.best
@@ -71,8 +67,8 @@ class Search:
         ratios: dict[Choices, float] = {}
         while True:
             start = self.best
-            for step, shorter in steps:
-                while ratios.get(shorter, 0) < STEEP and took(step):
+            for name, size in STEPS[self.trial.target.is_gpu]:
+                while ratios.get(Choices(**{name: int(size / 2)}), 0) < STEEP and took(Choices(**{name: size})):
                     pass
             if self.best == start:
                 apart = [(a, b) for a, b in itertools.combinations(ratios, 2) if not any(map(operator.mul, a, b))]

@@ -71,6 +71,7 @@ class Trial:
 
     def __init__(self, program: Program, inputs: Sequence[Tensor], call: Invocation) -> None:
         self.program, self.given, self.call = program, inputs, call
+        self.sizes: dict[Executable, bytes] = {}  # of each plan's results, to allocate them before the clock starts
         self.runner = targets.runner_of(call.device, targets.chosen)
         self.target = targets.target_of(call.device, targets.chosen)
         self.device = self.runner if self.runner.kind == "cuda" else call.device
@@ -95,7 +96,14 @@ class Trial:
         variant, inputs = executable.variant(host, self.device), list[Any](self.inputs)
         if host is TENSOR and self.device.kind == "host":  # the runtime's stamps would cost more than a short kernel
             host, make, inputs = NUMPY, variant.allocate, [each.to_numpy() for each in inputs]
-            allocate = functools.cache(lambda sizes: [each.to_numpy() for each in make(sizes)])
+
+            @functools.cache
+            def allocate(sizes: bytes) -> list[Any]:
+                self.sizes[executable] = sizes
+                return [each.to_numpy() for each in make(sizes)]
+
+            if executable in self.sizes:
+                allocate(self.sizes[executable])
             variant = executable.variant(host, self.device)._replace(allocate=allocate)
             for each in inputs:
                 host.view(each)  # which teaches the native reader its dtype
@@ -126,7 +134,7 @@ class Trial:
         # A mutating op must start from the same values every time.
         most = 1 if self.program.mutated else MOST_CALLS if self.device.kind == "cuda" else MOST_CALLS**2
         count = 1
-        while count < most and count * sample(count) < SAMPLE_SECONDS:
+        while count < most and any(count * sample(count) < SAMPLE_SECONDS for _ in range(2)):
             count *= 4
         return lambda: sample(count)
 
