@@ -177,7 +177,7 @@ CASES = {
     "lanes that all meet": (
         programs.linear_relu,
         lambda x, weight, bias: torch.addmm(bias, x, weight).relu(),
-        lambda: (normal(50, 20), normal(20, 37), normal(37)),
+        lambda: (normal(15, 20), normal(20, 37), normal(37)),
     ),
     "split products": (
         there_and_back,

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from random import Random
 
-from fuzz.expressions import COLUMN, MATRIX, MAX_TRIPS, ROW, SCALAR, Expressions, Variable
+from fuzz.expressions import COLUMN, MATRIX, MAX_TRIPS, ROW, SCALAR, UNARY, Expressions, Variable
 
 SCRIPT = """\
 import opwright as ow
@@ -99,6 +99,14 @@ class Statements(Expressions):
         zeros = f"ow.zeros(({', '.join(shape)},){', ow.int64' * (kind == 'int')})"
         self.emit(f"{variable.name} = {zeros if shape and self.chance(0.15) else self.fresh(kind, shape)}")
         self.variables.append(variable)
+
+    def product(self):
+        shape, other, matrix = self.random.choice([(COLUMN, ROW, "a"), (ROW, COLUMN, "a.T")])
+        forms = ["{0} @ {1}", "ow.sum(({0} - {1}) ** 2, axis=1)", "ow.max({0} + {1}, axis=1)"]
+        vector = f"({self.floating(other, 1)} + x[0])"
+        value = f"({self.random.choice(forms + forms[:1]).format(matrix, vector)} / {other[0]})"
+        self.variables.append(Variable(self.name("v"), "float", shape, writable=True))
+        self.emit(f"{self.variables[-1].name} = {self.random.choice(UNARY).format(value)}")
 
     def assign(self, target):
         name, value = target.name, self.fresh(target.kind, target.shape)
@@ -226,11 +234,15 @@ def generate(seed, small=False):
     n = random.choice([1, 2, 3, 5, 7, 8, 16, 17, 31, 32, 33, 48, 64, 100, 128, 257, 1024, 4099])
     sizes = {"n": n, "m": random.choice([1, 2, 3, 4, 9, 16, 35] if n < 300 else [2, 3])}
     batch = random.choice([(), (1,), (2,), (3,), (2, 2), (5,)] if style == "rows" else [()])
+    tiled = seed % 25 == 24  # large enough for products with a matrix that the whole batch shares to run in tiles
+    if tiled:
+        style, batch = "rows", random.choice([(19,), (33,), (2, 17)])
+        sizes = {axis: random.choice([33, 36, 48, 67]) for axis in sizes}
     tensors = {"x": ("float", ROW), "y": ("float", ROW), "k": ("int", ROW)}
     if style == "elementwise":
         batch = random.choice([(1,), (7,), (16,), (3, 5), (33,), (2, 16), (2, 1, 3)])
         tensors = {name: (kind, SCALAR) for name, (kind, _) in tensors.items()}
-    elif random.random() < 0.5:
+    elif tiled or random.random() < 0.5:
         tensors |= {"a": ("float", MATRIX), "j": ("int", MATRIX)}
 
     writer = Statements(random, sizes, math.prod(batch), dtype in ("float16", "bfloat16"), small=small)
@@ -245,18 +257,21 @@ def generate(seed, small=False):
     writer.outputs = [(kind, random.choice(output_shapes)) for kind in kinds]
     for kind, shape in writer.outputs:
         writer.define(kind, shape)
+    for _ in range(tiled * (2 - small)):
+        writer.product()
     writer.block(2 if small else 5)
     writer.emit(writer.returning(everything=True))
 
     shared = {
         name for name in tensors if style == "whole" or (style == "rows" and name != "x" and random.random() < 0.3)
     }
+    shared |= {"a"} if tiled else set()
     arrays = []
     for name, (kind, shape) in tensors.items():
         own = [size if name == "x" or random.random() < 0.8 else 1 for size in batch] * (name not in shared)
         element = dtype if kind == "float" else random.choice(["int8", "uint8", "int32", "int64"])
         arrays.append(((*own, *[sizes[axis] for axis in shape]), element, random.choice(LAYOUTS)))
-    copies = 0 if style == "whole" else random.choice([0, 0, 0, 37, 64, max(20_000 // (n * sizes["m"]), 2)])
+    copies = 0 if style == "whole" else random.choice([0, 0, 0, 37, 64, max(20_000 // (sizes["n"] * sizes["m"]), 2)])
 
     def entries(shapes):
         return ", ".join(" ".join(["..."] * batched + list(shape)) or "()" for shape, batched in shapes)

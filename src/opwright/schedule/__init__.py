@@ -14,6 +14,7 @@ from opwright.schedule.kernels import Scheduler
 from opwright.schedule.lanes import Nest
 from opwright.schedule.nodes import Flat, Kernel
 from opwright.schedule.order import in_memory_order
+from opwright.schedule.products import with_products_apart
 from opwright.schedule.reducers import fuse_max_and_sum, with_states
 from opwright.schedule.repeatable import without_races
 from opwright.schedule.specialise import Flattened, flatten, with_size_classes
@@ -43,6 +44,8 @@ def schedule(function: Function, specialisation: Specialisation, target: Target)
         specialised = replace(specialised, body=store_adjacent_ranges(specialised.body, target.is_gpu))
     specialised = replace(specialised, body=in_memory_order(specialised.body))
     optimised = optimise(specialised, final=True, widest=target.is_gpu)
+    if target.kind != "serial":
+        optimised = with_products_apart(optimised, target)
     choices = specialisation.choices
     while True:
         flattened = flatten(optimised, specialisation, reorders=not target.is_gpu)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from opwright.analysis.access import accesses
 from opwright.analysis.cost import elements
 from opwright.dtypes import float32, int64
 from opwright.ir.expr import (
@@ -34,9 +35,11 @@ from opwright.schedule.lanes import Nest, cost, with_lanes
 from opwright.schedule.nests import Distributor, deepened
 from opwright.schedule.nodes import Flat, Items, Kernel
 from opwright.schedule.private import Total, contended, is_by_column, is_shared, pays_to_copy, privatised
+from opwright.schedule.products import room_beside
 from opwright.schedule.reducers import as_plain_loops, with_short_sums
 from opwright.schedule.rows import with_cached_rows
 from opwright.schedule.storage import Storage
+from opwright.schedule.tiles import Tiler
 from opwright.schedule.totals import can_follow, fills, summing
 
 GPU_GRAIN = 1024  # instructions per thread, from which more launches are cheaper than fewer threads
@@ -70,11 +73,13 @@ class Scheduler:
             self.add_totals(nest)
             return
         self.add_totals()
+        if self.added_in_tiles(nest):
+            return
         shaped, team_size = self.shaped(nest)
         threads, work = shaped.items * team_size, nest.items * cost(nest.body)
         wanted = scaled(self.target.units * (THREADS_PER_UNIT // 2 if self.on_gpu else 2), self.choices.split)
         grain = scaled(GPU_GRAIN if self.on_gpu else CPU_GRAIN, -max(self.choices.split, 0))
-        may_split &= work / threads > grain and self.target.units > 1
+        may_split &= work / threads > grain and (self.target.units > 1 or self.has_products(nest))
         if may_split and self.on_gpu:  # splitting finds threads without giving up wide accesses
             wide, wide_team = self.shaped(nest, narrows=False)
             threads = wide.items * wide_team
@@ -90,6 +95,26 @@ class Scheduler:
                 return
         self.with_accumulators(shaped, team_size)
         self.filled = fills(nest)
+
+    def has_products(self, nest: Nest) -> bool:
+        """They need kernels of their own, even on one thread."""
+        parts = [deepened(Nest((), Block((stmt,))), self.known) for stmt in nest.body.stmts if not nest.grid]
+        return any(Tiler.of(part, self.known, self.target) for part in parts)
+
+    def added_in_tiles(self, nest: Nest) -> bool:
+        if not (tiler := Tiler.of(nest, self.known, self.target)):
+            return False
+        parts, arrays = list(tiler.nests()), {access.buffer for access in accesses(nest.body)}
+        if sum(map(elements, tiler.scratch)) > 2 * room_beside(arrays):
+            return False
+        for part, is_tiled in parts:
+            if is_tiled:
+                self.kernel(part, 1, [])
+                self.filled = {}
+            else:
+                self.add(part)
+        self.scratch += tiler.scratch
+        return True
 
     def add_totals(self, after: Nest | None = None) -> None:
         while self.totals:

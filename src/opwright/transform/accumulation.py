@@ -10,11 +10,34 @@ from opwright import dtypes
 from opwright.analysis.access import accesses, changing_in
 from opwright.analysis.cost import work
 from opwright.ir.builder import Builder
-from opwright.ir.expr import Buffer, Expr, Var, apply, postorder, rewrite
+from opwright.ir.expr import TRUE, Buffer, Expr, Var, apply, postorder, rewrite
 from opwright.ir.nodes import Block, Loop, Parallel, Reducer, Stmt, Store, identity
-from opwright.ir.rewriter import map_stmts, substituted
+from opwright.ir.rewriter import Replacer, changed, map_blocks, map_stmts, substituted
 
 SHARED_WORK = 16  # per element, from which a value is stored rather than computed for each neighbour
+
+
+def carry_scalars(block: Block) -> Block:
+    """A loop that does nothing but update a number of its own block carries it instead."""
+
+    def carrying(loop: Stmt, own: frozenset[Var | Buffer]) -> Sequence[Stmt]:
+        if not isinstance(loop, Loop) or loop.carries or loop.can_stop or len(loop.body.stmts) != 1:
+            return [loop]
+        (store,) = loop.body.stmts
+        if not isinstance(store, Store) or store.indices or store.combine or store.guard is not TRUE:
+            return [loop]
+        if store.buffer not in own or store.buffer.dtype not in (dtypes.float32, dtypes.float64):
+            return [loop]
+        old, carry = store.buffer[()], Var(store.buffer.name, store.buffer.dtype)
+        body, result = Block((), (Replacer({old: carry}).expr(store.value), loop.stop)), carry.fresh()
+        return [
+            replace(loop, body=body, carries=(carry,), inits=(old,), results=(result,)),
+            replace(store, value=result),
+        ]
+
+    return map_blocks(
+        block, lambda b: changed(b, stmts=tuple(s for each in b.stmts for s in carrying(each, b.defines)))
+    )
 
 
 def gather_invariant_sums(block: Block) -> Block:

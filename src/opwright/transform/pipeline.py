@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opwright.ir.nodes import Block, Function
 from opwright.ir.verifier import verified
-from opwright.transform.accumulation import gather_invariant_sums, share_scattered_values
+from opwright.transform.accumulation import carry_scalars, gather_invariant_sums, share_scattered_values
 from opwright.transform.copies import elide_copies
 from opwright.transform.dead_code import remove_dead_code
 from opwright.transform.forwarding import forward_stores
@@ -27,7 +27,7 @@ def optimise(function: Function, *, final: bool = False, widest: bool = False) -
     if final:
         function = replace(function, body=elide_copies(function.body, urgent=True))
         passes += [gather_invariant_sums, share_scattered_values]
-    passes += [forward_stores, remove_dead_code, split_loops, fuse_loops, sink_allocations]
+    passes += [forward_stores, remove_dead_code, split_loops, fuse_loops, sink_allocations, carry_scalars]
     passes += [interchange_loops] * widest
     function = _repeat(function, passes)
     if final and (body := elide_copies(function.body)) is not function.body:
