@@ -31,6 +31,7 @@ WINDOWS = {
 def test_ranges_of_rows_get_their_gradient_however_they_lie(target, monkeypatch):
     monkeypatch.setattr(ranges, "LEAST_ELEMENTS", 0)
     monkeypatch.setattr(ranges, "FILLERS", 9)
+    monkeypatch.setattr(ranges, "LONG_RANGE", 1)
     values, seed = torch.randn(33, 12, requires_grad=True), torch.randn(10, 12)
     for name, (starts, stops) in WINDOWS.items():
         ends = starts + stops[-1:] * 6, stops + stops[-1:] * 6  # too many to unroll

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from opwright.analysis.access import Access, accesses, changing_in
 from opwright.analysis.activity import reads_changing_memory
-from opwright.analysis.cost import elements
+from opwright.analysis.cost import elements, estimate
 from opwright.ir import polynomial
 from opwright.ir.builder import Builder
 from opwright.ir.expr import (
@@ -25,6 +25,7 @@ from opwright.ir.expr import (
     ceil_div,
     const,
     equal,
+    index_var,
     maximum,
     minimum,
     select,
@@ -36,6 +37,7 @@ from opwright.transform.fusion import constant_fill
 
 LEAST_ELEMENTS = 1 << 21  # below which the fill costs less than the test
 FILLERS = 4096  # iterations that share the rows left to fill, however many those are
+SHARERS, LONG_RANGE = 8, 4  # teams of a GPU that store one range, if the average may have so many rows
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class _Ranges:
 
     loop: Parallel
     store: Store
+    row: Var  # the index of the loop over a range
     axis: int
     start: Expr
     stop: Expr
@@ -94,7 +97,7 @@ def _ranges(loop: Parallel, fill: Access) -> _Ranges | None:
     if ends & changing_in(loop) != {loop.index} or not any(isinstance(name, Buffer) for name in ends):
         return None
     usable = all(polynomial.is_safe(each) and not reads_changing_memory(each) for each in (start, count))
-    return _Ranges(loop, access.store, ragged[0], start, start + maximum(count, 0)) if usable else None
+    return _Ranges(loop, access.store, rows[0], ragged[0], start, start + maximum(count, 0)) if usable else None
 
 
 def _tested(ranges: _Ranges, blank: Expr, on_gpu: bool) -> Sequence[Stmt]:
@@ -123,8 +126,27 @@ def _tested(ranges: _Ranges, blank: Expr, on_gpu: bool) -> Sequence[Stmt]:
     storing = substituted(map_stmts(loop.body, lambda stmt: [plain if stmt is store else stmt]), {}, fresh=True)
     apart = [(map_stmts(storing, _by_rows), Block()), (Block(), loop.body)]
     for sides in [(storing, loop.body)] if on_gpu else apart:
-        out.emit(*substituted(Block((replace(loop, body=Block((If(adjacent, *sides),))),)), {}, fresh=True).stmts)
+        body = Block((If(adjacent, *sides),))
+        out.emit(
+            *substituted(Block((replace(loop, body=_shared(ranges, body) if on_gpu else body),)), {}, fresh=True).stmts
+        )
     return out.stmts
+
+
+def _shared(ranges: _Ranges, body: Block) -> Block:
+    """Where nothing else would be repeated, teams take a range's rows in turn, and so write memory nearly in order."""
+    is_long = estimate(ranges.store.buffer.shape[ranges.axis]) >= LONG_RANGE * estimate(ranges.loop.count)
+    if not is_long or any(s.defines or not (s.blocks or s is ranges.store) for s in ranges.loop.body.walk()):
+        return body
+    sharer = index_var(const(SHARERS))
+
+    def in_turn(stmt: Stmt) -> Sequence[Stmt]:
+        if not isinstance(stmt, Counted) or stmt.count is not ranges.row.extent:
+            return [stmt]
+        turn = index_var(ceil_div(stmt.count - sharer, SHARERS))
+        return [replace(stmt, index=turn, body=substituted(stmt.body, {stmt.index: turn * SHARERS + sharer}))]
+
+    return Block((Parallel(sharer, map_stmts(body, in_turn), rolled=True),))
 
 
 def _by_rows(outer: Stmt) -> Sequence[Stmt]:
