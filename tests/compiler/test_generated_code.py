@@ -9,6 +9,7 @@ import numpy as np
 import programs
 import pytest
 
+import opwright as ow
 from opwright import library
 from opwright.call import using_target
 
@@ -84,6 +85,19 @@ def test_rows_stay_in_registers(name, tmp_path):
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         # A kernel that stays resident has its registers capped, which may cost it a few words.
         assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report))) <= 32
+
+
+def test_a_team_is_smaller_where_its_threads_would_mostly_merge_reductions():
+    with using_target("sm_90"):
+        x = empty(65536, 256, dtype=np.float32)
+        texts = programs.softmax.explain(x), programs.top_k.explain(x, 8)
+    assert [re.search(r"teams of (\d+) threads", text)[1] for text in texts] == ["32", "16"]
+
+
+def test_threads_do_not_store_in_a_row_each():
+    with using_target("sm_90"):
+        text = ow.op("... n -> ... n")(lambda x: x - ow.logsumexp(x)).explain(empty(1 << 22, 10))
+    assert re.search(r"teams of (\d+) threads", text)[1] == "8"
 
 
 def test_no_arithmetic_on_pairs_of_short_integers():

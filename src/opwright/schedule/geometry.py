@@ -28,6 +28,7 @@ MOST_TILES = 4  # that a thread holds at once; twice that if they are single ele
 THREADS_PER_UNIT = 1024  # that keep a multiprocessor busy
 REGISTERS, SHARED_PER_UNIT = 1 << 16, 160 << 10  # of a multiprocessor
 HEAVY_CODE = 300  # instructions per iteration, past which a thread takes one tile
+TEAM_MERGE = 20  # instructions, to bring one reduction's threads together
 RELAY_WORK = 48  # per iteration, that a relay's threads may spend repeating each other
 CPU_GRAIN = 1 << 17  # instructions, counted serially, that are worth waking a thread for
 TILE_ROWS, TILE_COLUMNS = 256, 32  # of a CPU's map that reads across its rows
@@ -133,6 +134,17 @@ def _weighted(block: Block, times: int) -> Iterator[tuple[Spread, float]]:
             yield from (pair for inner in stmt.blocks for pair in _weighted(inner, count))
 
 
+def _common_work(block: Block) -> float:
+    """What every thread of a team runs alike: the code outside spread loops, and the merging of their reductions."""
+    total = cost(Block(tuple(stmt for stmt in block.stmts if not stmt.blocks), block.yields))
+    for stmt in block.stmts:
+        if isinstance(stmt, Lanes):
+            total += TEAM_MERGE * len(stmt.reducers)
+        elif not isinstance(stmt, Spread):
+            total += (trips(stmt) if isinstance(stmt, Counted) else 1) * sum(map(_common_work, stmt.blocks))
+    return total
+
+
 def shaped_for_gpu(
     nest: Nest, target: Target, known: frozenset[Var], choices: Choices, narrows: bool
 ) -> tuple[Nest, int]:
@@ -180,6 +192,10 @@ def shaped_for_gpu(
     # Where most of the GPU would stand idle, the time is that of one thread.
     if team * (1 if nest.items * team < threads // 8 else most_tiles(main)) < vectors(main):
         team = min(2 * team, LARGEST_TEAM)
+    # Threads that mostly repeat each other cost time, once they have to share the GPU's cores.
+    fewest = LEAST_TEAM if nest.items * team // 2 >= threads else BLOCK if stepped else team
+    if team > fewest and team * _common_work(nest.body) > sum(weights.values()):
+        team //= 2
     team = min(scaled(team, choices.team), LARGEST_BLOCK)
     for loop in loops:
         if isinstance(loop, Relay):

@@ -18,6 +18,7 @@ from opwright.schedule.nodes import Lanes, Relay, Spread, TeamScan
 
 WIDTH = 16  # costs count instructions over this many lanes
 GATHER, SCATTER, LANE_BY_LANE = 14, 20, 40
+GPU_SCATTER = 80  # more, where each thread stores in a row of its own: the cache takes such stores one by one
 FEW_ELEMENTS = 32  # of a lane's own array, which can then be in registers
 MERGE = 8  # to bring one reduction's lanes together
 WHILE_TRIPS = 32
@@ -143,11 +144,22 @@ def with_lanes(nest: Nest, always: bool, passed_over: int = 0) -> Nest:
     options = [(math.inf if always and scalar else nest.items * (each + 1), Nest(nest.grid, body))]
     for index, count in reversed(list(zip(nest.grid, nest.counts, strict=True))):
         rest = Nest(tuple(other for other in nest.grid if other is not index), Block((Lanes(index, nest.body),)))
-        options.append((nest.items / estimate(count) * _spread_cost(index, nest.body), rest))
+        apart = GPU_SCATTER * _stores_apart(nest.body, index) if always else 0
+        options.append((nest.items / estimate(count) * _spread_cost(index, nest.body, apart), rest))
     ranked = [each for price, each in sorted(options, key=lambda option: option[0]) if price < math.inf]
     if always and len(nest.grid) > 1 and not _has_run(ranked[0].body) and _has_run((flat := _flattened(nest)).body):
         ranked.insert(0, flat)
     return ranked[min(passed_over, len(ranked) - 1)] if ranked else options[0][1]
+
+
+def _stores_apart(block: Block, index: Var) -> int:
+    """How many stores to the caller's arrays go to rows of a length that is not a constant, one for each `index`."""
+    return sum(
+        math.prod(trips(stmt) for stmt in each.path if isinstance(stmt, Counted))
+        for each in accesses(block, block.writes)
+        if each.store and each.buffer.role != "local" and polynomial.affine(each.indices[0], index)
+        if stride(each.indices[0], index, {index}) is None
+    )
 
 
 def _has_run(block: Block) -> bool:
