@@ -104,7 +104,8 @@ def sides(
     depth = math.prod(estimate(count_of(index)) for index in summed)
     if depth < LEAST_DEPTH or depth * math.prod(estimate(count_of(i)) for i in around) < least:
         return
-    moving = [each for each in map(varies, loads(terms)) if not each.isdisjoint(summed)]
+    operands = [*loads(terms), *[expr for expr in postorder(terms) if isinstance(expr, Var) and expr in axes]]
+    moving = [each for each in map(varies, operands) if not each.isdisjoint(summed)]
     long = [index for index in around if fewest(index) >= LEAST_SIDE and any(index in each for each in moving)]
     for pair in itertools.permutations(long, 2):
         if any(each >= {*pair} for each in moving):
