@@ -59,7 +59,7 @@ def test_every_public_name_is_documented():
 
 def test_every_environment_variable_is_documented():
     source = "".join(path.read_text() for path in Path(ow.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r"OPWRIGHT_[A-Z_]+", source)) == set(re.findall(r"OPWRIGHT_[A-Z_]+", REFERENCE))
+    assert set(re.findall(r'"(OPWRIGHT_[A-Z_]+)"', source)) == set(re.findall(r"OPWRIGHT_[A-Z_]+", REFERENCE))
 
 
 @pytest.mark.parametrize(

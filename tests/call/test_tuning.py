@@ -13,6 +13,7 @@ import opwright as ow
 from opwright.call import cache, executable
 from opwright.call.invocation import Invocation
 from opwright.ir.plan import Choices
+from opwright.runtime import pool
 from opwright.tuning import search
 from opwright.tuning.trials import Trial, forward_trial
 
@@ -71,6 +72,7 @@ def test_another_process_uses_the_winner_unless_it_is_damaged(monkeypatch):
     fresh().tune(ow.Tensor.from_numpy(X))
     code = "from test_tuning import *; print(is_tuned(fresh(), X))"
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+    env["OPWRIGHT_NUM_THREADS"] = str(pool.thread_count())  # a winner is for one count, and PyTorch may have set ours
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "[True, False]\n"
     path = cache._path(written[-1])
     path.write_bytes(path.read_bytes()[:-1] + b"\x7f")

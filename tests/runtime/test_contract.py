@@ -24,6 +24,7 @@ from runtime.rig import FROM_SLOT_TO_SLOT, Rig, contents, counter, filled, gcc
 
 import opwright as ow
 from opwright import runtime as rt
+from opwright.runtime import timeline
 from opwright.runtime.drivers.cuda.api import call_aside
 
 MIB = 1 << 20
@@ -651,6 +652,7 @@ def test_ctrl_c_at_any_line_leaves_a_consistent_state(rig):
             sys.settrace(tracer)
             work()
         sys.settrace(None)
+        assert not timeline.lock._is_owned()  # which only other threads would notice
         (after,) = contents(total)
         work()
         assert 0 <= after - before <= 9 and (contents(out), contents(total)) == ([after + 8], [after + 9])

@@ -72,7 +72,7 @@ class Program:
                 self.planned.add((specialisation, target))
                 self.is_repeatable &= executable.plan.repeatable
                 variant = executable.variant(host, device)
-                others = [each for each in self.variants.get(place, ()) if each.record != variant.record]
+                others = filter(lambda each: each.record != variant.record, self.variants.get(place, ()))
                 self.variants[place] = (variant, *others)
             results = dispatch((variant,), inputs, scalars, reader, True)
             if results is None:

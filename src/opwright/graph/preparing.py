@@ -22,7 +22,7 @@ from opwright.graph.memory import Block
 from opwright.graph.nodes import Edge
 from opwright.graph.rewriting import copy_of
 from opwright.ir.expr import MAX_SIZE, Buffer, Expr, const
-from opwright.ir.plan import Target
+from opwright.ir.plan import Plan, Target
 from opwright.package.kernels import Wanted
 from opwright.runtime.device import Device
 from opwright.runtime.parts import Use
@@ -99,8 +99,7 @@ class Compiler:
                 values[var] = const(found.strides[axis] // factor)
             for var, expr in plan.derived:
                 values[var] = const(evaluate([expr], values)[0])
-            needed = [each for launch in plan.launches for each in (launch.groups, *launch.args)]
-            exprs = [each for each in needed if isinstance(each, Expr)]
+            exprs = _numbers(plan)
             scratch = [evaluate(each.shape, values)[0] * each.dtype.itemsize for each in plan.scratch]
             return Kernel(self._executables[key], dict(zip(exprs, evaluate(exprs, values), strict=True)), scratch)
 
@@ -266,6 +265,11 @@ class Preparation:
         self.queue(
             step.label, operands, lambda: products.parts(runner, product, *[e.place() for e in (a, b, out, *bias)])
         )
+
+
+def _numbers(plan: Plan) -> list[Expr]:
+    needed = [each for launch in plan.launches for each in (launch.groups, *launch.args)]
+    return [each for each in needed if isinstance(each, Expr)]
 
 
 def _given(tensor: Tensor, key: int | rt.Buffer, base: int) -> Array:

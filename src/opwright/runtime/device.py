@@ -160,17 +160,20 @@ class Device:
         with lock:
             self._check()
             self._ready = False
-            covered = {queue: queue.numbered for queue in self._queues[1:] if queue.numbered > queue.completed}
-            for queue, ticket in (*self._earlier, *stamps):
-                wanted = queue.failure is None or (queue, ticket) in stamps
-                if queue.device is not self and wanted and ticket > max(queue.completed, covered.get(queue, 0)):
-                    covered[queue] = ticket
-            self._earlier = tuple(covered.items())
+            self._earlier = self._covered(stamps)
             self._value += 1
             point.device, point.value, point._earlier = self, self._value, self._earlier
             point._stamp = first, first.numbered
             self._ready = first.signalled == first.numbered
         return point
+
+    def _covered(self, stamps: Sequence[Stamp]) -> tuple[Stamp, ...]:
+        covered = {queue: queue.numbered for queue in self._queues[1:] if queue.numbered > queue.completed}
+        for queue, ticket in (*self._earlier, *stamps):
+            wanted = queue.failure is None or (queue, ticket) in stamps
+            if queue.device is not self and wanted and ticket > max(queue.completed, covered.get(queue, 0)):
+                covered[queue] = ticket
+        return tuple(covered.items())
 
 
 _devices: dict[str, Device] = {}

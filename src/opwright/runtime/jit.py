@@ -43,8 +43,7 @@ class Library:
             else:
                 builder.import_symbol(symbol.name, (imports or {}).get(symbol.name) or _system_symbol(symbol.name))
         with llvm.lock:
-            while _unreachable:
-                _unreachable.popleft().close()
+            _unload()
             try:
                 tracker = builder.link(_linker(), f"opwright{next(_serial_numbers)}")
             except RuntimeError as error:
@@ -65,6 +64,11 @@ def _symbols(binary: bytes) -> list[elf.Symbol]:
     if struct.unpack_from("<HH", binary, 16) != (_RELOCATABLE, _ELF_MACHINES[architecture()]):
         raise ValueError(f"cannot load the image: it is not a relocatable object for {architecture()}, as from gcc -c")
     return elf.symbols(binary)
+
+
+def _unload() -> None:
+    while _unreachable:
+        _unreachable.popleft().close()
 
 
 @functools.lru_cache(maxsize=16)

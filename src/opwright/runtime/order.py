@@ -57,18 +57,32 @@ def when_ready(
     """Calls `action` under the lock, once all that the accesses follow is complete or else followed by `queue`."""
     while True:
         with lock:
-            pending = [*waits]
-            for buffer, mode in accesses:
-                pending += needs(buffer, mode)
-            for blocker in pending:
-                if not (blocker[0] is queue or blocker[0].reached(blocker[1]) or _follow(queue, *blocker)):
-                    break
-            else:
+            if (blocker := _blocker(accesses, waits, queue)) is None:
                 return action()
         wait_out(*blocker)
         for other, ticket in waits:
             if ticket > other.completed and other.failure is not None:
                 raise DeviceLost(other.failure)
+
+
+def _blocker(accesses: Accesses, waits: Sequence[Stamp], queue: Queue | None) -> Stamp | None:
+    pending = [*waits]
+    for buffer, mode in accesses:
+        pending += needs(buffer, mode)
+    for other, ticket in pending:
+        if not (other is queue or other.reached(ticket) or _follow(queue, other, ticket)):
+            return other, ticket
+    return None
+
+
+def _stake(claim: Claim, accesses: Accesses) -> Stamp | None:
+    """Puts the claim on all the memory, or on none if it returns another thread's."""
+    rivals = [stamp for access in accesses for stamp in needs(*access) if isinstance(stamp[0], Claim)]
+    for buffer, mode in () if rivals else accesses:
+        if mode != "unordered":
+            buffer._block.home = None
+            buffer._block.claims[claim] = mode == "write" or buffer._block.claims.get(claim, False)
+    return rivals[0] if rivals else None
 
 
 @contextlib.contextmanager
@@ -79,14 +93,10 @@ def claimed(device: Device, accesses: Accesses) -> Iterator[Claim]:
         with claim.running:
             while True:
                 with lock:
-                    rivals = [stamp for access in accesses for stamp in needs(*access) if isinstance(stamp[0], Claim)]
-                    for buffer, mode in () if rivals else accesses:
-                        if mode != "unordered":
-                            buffer._block.home = None
-                            buffer._block.claims[claim] = mode == "write" or buffer._block.claims.get(claim, False)
-                if not rivals:
+                    rival = _stake(claim, accesses)
+                if rival is None:
                     break
-                wait_out(*rivals[0])
+                wait_out(*rival)
             yield claim
     finally:
         with lock:

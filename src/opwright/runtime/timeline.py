@@ -24,6 +24,8 @@ PACE = 256  # a queue is looked after once in this many submits, and runs at mos
 SLICE_SECONDS = 0.05  # of a wait, between looks at Ctrl-C and loss
 
 # Guards all stamps and queues. Nothing waits for a device while holding it, and no finaliser takes it.
+# A loop with a condition goes in a function of its own, under any lock: from Python 3.12 on, its jump back has no
+# exception handler, so an interrupt there would leave the lock held.
 lock = threading.RLock()
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -75,13 +77,16 @@ class Queue:
 
     def release_held(self) -> None:
         with lock:
-            while self.held:
-                block = next(iter(self.held))
-                if not self.reached(block.uses.get(self, 0)):
-                    self.held.move_to_end(block)  # it may stay in use for ever, and must not hide the others
-                    return
-                block.home = None  # so that its next use holds it again
-                del self.held[block]
+            self._release_held()
+
+    def _release_held(self) -> None:
+        while self.held:
+            block = next(iter(self.held))
+            if not self.reached(block.uses.get(self, 0)):
+                self.held.move_to_end(block)  # it may stay in use for ever, and must not hide the others
+                return
+            block.home = None  # so that its next use holds it again
+            del self.held[block]
 
     def pace(self, ticket: int) -> None:
         """Waits here, where Ctrl-C works, and not in a driver whose queue is full."""

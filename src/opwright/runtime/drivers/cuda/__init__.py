@@ -221,9 +221,8 @@ class CudaDriver(Driver):
             function(self.native_queue, *args)
 
     def prepare(self, commands: Sequence[Command], words: Sequence[int]) -> Callable[..., None]:
-        with contextlib.suppress(IndexError), current(self.context):
-            while self.unreachable:
-                call(*self.unreachable.popleft())
+        with current(self.context):
+            self._destroy_unreachable()
         if any(command.kind == "call" for command in commands):
             eager = super().prepare(commands, words)
         else:
@@ -236,6 +235,11 @@ class CudaDriver(Driver):
                     steps.append(("cuMemcpyAsync", destination, source, nbytes, self.native_queue))
             eager = self._signalling(table, steps)
         return Graph(self, commands, words, eager).run if len(commands) >= _FEWEST_IN_A_GRAPH else eager
+
+    def _destroy_unreachable(self) -> None:
+        with contextlib.suppress(IndexError):
+            while self.unreachable:
+                call(*self.unreachable.popleft())
 
     def _launch_step(self, words: Words, function: object, operands: Sequence[int]) -> Step:
         groups, threads, shared_bytes = (words.cells[at] for at in operands[:3])
