@@ -32,7 +32,7 @@ class Case:
 
 def lines_of_code(*sources):
     """Of these and the functions of their own packages that they call, without docstrings, comments or blank lines."""
-    found = [inspect.unwrap(each) for each in sources]
+    found = [each for each in map(inspect.unwrap, sources) if not inspect.isbuiltin(each)]
     for source in found:
         if inspect.isfunction(source):
             names = {node.id for node in ast.walk(parse(source)) if isinstance(node, ast.Name)}

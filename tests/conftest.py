@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Every test runs with the IR verifier on, and away from the user's kernel cache."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -14,6 +15,10 @@ TARGETS = ["cpu", "simulator", "cuda"]
 
 def pytest_unconfigure():
     shutil.rmtree(_CACHE, ignore_errors=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that PyTorch, JAX and transformers have imported
 
 
 def pytest_collection_modifyitems(config, items):
