@@ -593,6 +593,7 @@ def test_a_kernel_that_faults_loses_its_device(rig):
 @queued
 @isolated
 def test_ctrl_c_ends_a_wait_and_nothing_else(rig):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring it
     buffer, out = rig.filled([1]), filled(rt.host(), [0])
     rt.copy(buffer, out)
     with rig.held(rt.Write(buffer)) as held:
