@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import fnmatch
+import functools
 import json
 import statistics
 import time
@@ -125,21 +126,38 @@ def summarise(records):
                 print(f"- {direction}, against {title}: geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def case_parser(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns; by default, the whole suite")
     parser.add_argument("--suite", choices=["gallery", "others", "library", "sweep"], default="gallery")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    return parser
+
+
+def chosen_cases(parser, options):
+    """The name of each, and a function that makes it on the device."""
+    cases = getattr(suites, options.suite)(*((16, torch.bfloat16) if options.device == "cuda" else (1, torch.float32)))
+    chosen = {pattern: fnmatch.filter(cases, pattern) for pattern in options.cases}
+    if unknown := [pattern for pattern, names in chosen.items() if not names]:
+        parser.error(f"no case matches {', '.join(unknown)}; the suite has {', '.join(cases)}")
+
+    def make(name):
+        torch.manual_seed(0)
+        with torch.device(options.device):
+            return cases[name]()
+
+    return {name: functools.partial(make, name) for names in chosen.values() for name in names}
+
+
+def main():
+    parser = case_parser(__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--deterministic", action="store_true", help="ask all contenders for repeatable results")
     parser.add_argument("--json", type=Path, help="a file to write the measurements to")
     options = parser.parse_args()
     torch.use_deterministic_algorithms(options.deterministic, warn_only=True)
     gpu = options.device == "cuda"
-    cases = getattr(suites, options.suite)(*((16, torch.bfloat16) if gpu else (1, torch.float32)))
-    chosen = {pattern: fnmatch.filter(cases, pattern) for pattern in options.cases}
-    if unknown := [pattern for pattern, names in chosen.items() if not names]:
-        parser.error(f"no case matches {', '.join(unknown)}; the suite has {', '.join(cases)}")
+    cases = chosen_cases(parser, options)
     torch._functorch.config.donated_buffer = False  # lets a compiled backward run more than once
     for setting, value in ((-1, 2**31 - 1), (-4, 0)):
         ctypes.CDLL(None).mallopt(setting, value)  # glibc keeps freed memory, or page faults would be most of the time
@@ -152,10 +170,8 @@ def main():
     print(f"| Case |{''.join(f' Floor | {each.title()} | Peers | Ratio |' for each in DIRECTIONS)} Lines | Of peers |")
     print("|---|" + "---:|" * 10)
     records, failures = {}, []
-    for name in dict.fromkeys(name for names in chosen.values() for name in names):
-        torch.manual_seed(0)
-        with torch.device(options.device):
-            case = cases[name]()
+    for name, make in cases.items():
+        case = make()
         try:
             records[name] = record(case, gpu, not options.no_compile, bandwidth)
             print(row(name, records[name]), flush=True)

@@ -1,14 +1,10 @@
 """Times the default schedules beside those that `op.tune` finds, forward and backward, in a Markdown table."""
 
-import argparse
-import fnmatch
 import os
 import statistics
 import tempfile
 
-import suites
-import torch
-from speed import DIRECTIONS, copies, trained_arrays
+from speed import DIRECTIONS, case_parser, chosen_cases, copies, trained_arrays
 
 from opwright import tuning
 from opwright.call.invocation import Invocation
@@ -43,20 +39,15 @@ def summarise(records):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns; by default, the whole suite")
-    parser.add_argument("--suite", choices=["gallery", "others", "library", "sweep"], default="gallery")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser = case_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="the time budget of each case")
     options = parser.parse_args()
-    cases = getattr(suites, options.suite)(*((16, torch.bfloat16) if options.device == "cuda" else (1, torch.float32)))
+    cases = chosen_cases(parser, options)
     print(f"| Case |{''.join(f' {each.title()} | Tuned | Ratio | Choices |' for each in DIRECTIONS)}")
     print("|---|" + "---:|---:|---:|---|" * 2)
     records = {}
-    for name in dict.fromkeys(name for pattern in options.cases for name in fnmatch.filter(cases, pattern)):
-        torch.manual_seed(0)
-        with torch.device(options.device):
-            case = cases[name]()
+    for name, make in cases.items():
+        case = make()
         if not hasattr(case.op, "tune"):
             print(f"| `{name}` | left out: it is a function around ops |")
             continue
